@@ -22,14 +22,7 @@ KERNEL keys(OPERAND_PARAMETERS, IN(float) dys, IN(float) statistics, IN(float) d
       const int count = min(BLOCK, queries - start);
       dot_rows(weights, k, HEAD_DIM, task.q + start * Q_STEP, Q_STEP, count);
       dot_rows(pulls, values, VALUE_DIM, dy + start * DY_STEP, DY_STEP, count);
-      ROLLED(j, count) FOR_LANES(v) {
-        const int query = start + j;
-        const vec shifted = score(task, weights[j][v], v, query, false) - LINE(statistics, 2, 0)[query];
-        const vec weight = exp(shifted) * LINE(statistics, 2, 1)[query];
-        const vec stays = kept(task, (ivec)(query), own_rows(task, v));
-        pulls[j][v] = weight * (pulls[j][v] * stays - LINE(deltas, 1, 0)[query]);
-        weights[j][v] = weight * stays;
-      }
+      weigh_queries(weights, pulls, task, statistics, LINE(deltas, 1, 0), start, count);
       add_rows(dv, VALUE_DIM, one, weights, dy + start * DY_STEP, DY_STEP, count);
       add_rows(dk, HEAD_DIM, one, pulls, task.q + start * Q_STEP, Q_STEP, count);
     }

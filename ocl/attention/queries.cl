@@ -24,10 +24,8 @@ KERNEL queries(OPERAND_PARAMETERS, IN(float) dys, IN(float) statistics, IN(float
       delta[v] = 0.0f, one[v] = 1.0f, scale[v] = SCALE;
     }
     if (keys) {
-      Lanes result[PADDED(VALUE_DIM)];
       take_rows(dy, VALUE_DIM, dys + DY_START, DY_STEP, task.first, task.queries);
-      take_rows(result, VALUE_DIM, results + RESULT_START, RESULT_STEP, task.first, task.queries);
-      ROLLED(d, VALUE_DIM) FOR_LANES(v) delta[v] += dy[d][v] * result[d][v];
+      find_deltas(delta, dy, results + RESULT_START, task.first, task.queries);
       take_rows(q, HEAD_DIM, task.q, Q_STEP, task.first, task.queries);
     }
     clear(sums, HEAD_DIM);

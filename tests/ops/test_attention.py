@@ -1,13 +1,15 @@
 """ops.attention, against PyTorch."""
 
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from veles_lite import BadFormatError, ops
+from tests.backends import open_backend
+from veles_lite import BadFormatError, grad, jit, ops
 from veles_lite import units as u
 from veles_lite.testing import assert_close, check_gradients
 
@@ -122,3 +124,20 @@ def test_memory_grows_linearly(backend):
 def test_mistakes(shapes, settings, message):
     with pytest.raises(BadFormatError, match=message):
         u.Sequential(Attending(**settings))(drawn(**dict(zip("qkv", shapes, strict=True))), "numpy")
+
+
+@pytest.mark.parametrize("label", ["cpu", "cpu-width4"])
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_cpu_cuts_few_heads_into_parts_that_give_the_same_bits_on_any_cores(label, causal, monkeypatch):
+    x, (dy,) = drawn(q=(1, 2, 290, 40), k=(1, 2, 530, 40), v=(1, 2, 530, 7)), drawn(dy=(1, 2, 290, 7)).values()
+    of_all = grad(lambda *x: ops.sum(ops.attention(*x, causal=causal) * dy), argnums=(0, 1, 2))
+    device, results = open_backend(label), []
+    for cores in (1, 5):
+        monkeypatch.setattr(device, "target", replace(device.target, cores=cores))
+        compiled = jit(of_all, device=device)
+        results.append([*map(np.asarray, compiled(*x.values()))])
+    (program,) = next(iter(compiled.programs)).executable.programs([0])
+    assert [launch.sizes["PARTS"] for launch in program.launches if launch.name == "backward"] == [4]
+    for first, second, wanted in zip(*results, jit(of_all, device="numpy")(*x.values()), strict=True):
+        np.testing.assert_array_equal(first, second)
+        assert_close(first, wanted, tolerance=1e-5)

@@ -241,7 +241,8 @@ class Softmax(Layer):
 
 
 def gelu(x: Value) -> Value:
-    return named(x * (0.5 * (1 + ops.erf(x * math.sqrt(0.5)))), "gelu", x)
+    argument = named(x * math.sqrt(0.5), "gelu_argument")  # by which the compiler finds it, also in a gradient
+    return named(x * (0.5 * (1 + ops.erf(argument))), "gelu", x)
 
 
 def gelu_tanh(x: Value) -> Value:

@@ -10,6 +10,7 @@ from functools import partial
 
 from veles_lite import limits
 from veles_lite.array import Array
+from veles_lite.compiler.attention_gradients import join_attention_gradients
 from veles_lite.compiler.byte_products import multiply_bytes, pool_bytes
 from veles_lite.compiler.complex_numbers import split_complex, viewed_as
 from veles_lite.compiler.control.histories import keep_histories
@@ -21,6 +22,7 @@ from veles_lite.compiler.excitation import excite_weights
 from veles_lite.compiler.fields import align_fields
 from veles_lite.compiler.folding import fold_scales
 from veles_lite.compiler.fusion import Fusion, Group
+from veles_lite.compiler.gelu import shorten_gelus
 from veles_lite.compiler.graph import Graph
 from veles_lite.compiler.index_checks import check_indices
 from veles_lite.compiler.long_rows import spread_long_rows
@@ -104,7 +106,7 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
         graph = prune(lift_products(graph, target)) if fuse else graph
         graph = keep_histories(graph, partial(moves_pointers, device=options.device))
     if fuse and target is not None and target.shapes == "cpu":
-        graph = pool_bytes(graph)
+        graph = pool_bytes(shorten_gelus(graph))
     graph = multiply_bytes(graph, constants, target, options.free)
     if fuse and target is not None and target.shapes == "gpu":
         graph = spread_long_rows(graph)
@@ -128,6 +130,8 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
         graph = reshape_sums(graph, replace(target, free=options.free))
     if fuse and target is not None and target.shapes == "cpu" and target.width > 1:
         graph = find_selections(graph, replace(target, free=options.free))
+    if fuse and target is not None and target.shapes == "cpu" and not options.free:
+        graph = join_attention_gradients(graph)
     if fuse and any(isinstance(node.op, SelectPool) for node in graph.nodes):
         graph = sink_unpools(graph)
     if fuse and target is not None and target.shapes == "cpu" and _in_pairs(options, target):

@@ -36,6 +36,9 @@ _CODE = {
     "top_bits": "{0} >> 8 & 0xffffff",
     "round_to_bfloat16": "round_to_bfloat16({0})",
     "round_to_tf32": "round_to_tf32({0})",
+    "normal_tail": "normal_tail({0})",
+    "bell_over_tail": "bell_over_tail({0})",
+    "chance_below": "{0} < {zero} ? {1} : {one} - {1}",
     "activate": "activate({0})",
     # A flat stretch stops the gradient, even an infinite one.
     "chain_rule": "slope({1}, {2}) == {zero} ? {zero} : {0} * slope({1}, {2})",
@@ -71,6 +74,7 @@ _BY_KIND = {
 _BRANCHING = {*_UNARY, *_BINARY, "power", "fmod", "softplus", "floor_divide", "activate", "chain_rule"}
 _BRANCHING -= {"floor", "ceil", "trunc", "sqrt", "copysign", "exp", "tanh"}
 _FILES = {"mix_bits": "random/lanes.cl", "round_to_bfloat16": "narrow.cl", "round_to_tf32": "narrow.cl"}
+_FILES |= dict.fromkeys(("normal_tail", "bell_over_tail"), "activations/gelu.cl")
 _COMBINATIONS = {"sum": "SUM", "prod": "PRODUCT", "max": "LARGER", "min": "SMALLER"}
 
 

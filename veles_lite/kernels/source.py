@@ -19,7 +19,7 @@ _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]+"(.+?)".*', re.MULTILINE)
 # These name each of their types, and so are the same for a launch of any type.
 _NEVER_RETYPED = {"prelude", "loops", "vectors", "narrow", "generated/lanes"}
 _NEVER_RETYPED |= {"generated/long_quotient", "generated/double_powers"}
-_NEVER_RETYPED |= {"activations/squashing", "random/bits", "random/lanes"}
+_NEVER_RETYPED |= {"activations/squashing", "activations/gelu", "random/bits", "random/lanes"}
 _NEVER_RETYPED |= {f"numbers/{name}" for name in ("access", "unsigned", "longs", "doubles")}
 
 

@@ -9,6 +9,7 @@ from tests.backends import open_backend
 from veles_lite import ops
 from veles_lite import units as u
 from veles_lite.compiler import executable, memory
+from veles_lite.compiler.attention_gradients import JointGradient
 from veles_lite.compiler.lowering import generated, lookups, recurrence
 from veles_lite.compiler.lowering.site import LOWERINGS
 from veles_lite.compiler.selections import FirstExtreme, SortedHead
@@ -95,7 +96,7 @@ def test_large_shapes_of_every_operation_fill_the_gpu(monkeypatch):
             if work >= 2**20 and not (fills and grid.group_size >= 32):
                 idle.append((name, unit, launch.name, grid))
     assert idle == []
-    for_cpus = {IntegerConv, IntegerMatMul, LargestBytes, Unfold}
+    for_cpus = {IntegerConv, IntegerMatMul, LargestBytes, Unfold, JointGradient}
     for_cpus |= {FirstExtreme, SortedHead, ReorderedConv, ReorderedGradient}
     assert {*LOWERINGS} - seen <= for_cpus
 

@@ -6,22 +6,39 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 
 from veles_lite.array import Array
+from veles_lite.compiler.attention_gradients import JointGradient
 from veles_lite.compiler.graph import unshaped
 from veles_lite.compiler.layouts import Layout
 from veles_lite.compiler.lowering.attention_tiles import Kernel, Problem, Tiling, local_room, tilings
 from veles_lite.compiler.lowering.site import Site, lowers
 from veles_lite.compiler.patterns import heads_layout
+from veles_lite.compiler.products.cpu.tasks import task_launch
 from veles_lite.compiler.products.cpu.tiles import registers
+from veles_lite.compiler.products.packing import Packing
 from veles_lite.devices.device import Target
 from veles_lite.kernels.free_sizes import Markers, require_fixed, size_code
-from veles_lite.kernels.launch import Choice, Grid, Launch, Samples, ceil_div, group_size, spread
+from veles_lite.kernels.launch import (
+    Choice,
+    Grid,
+    Launch,
+    Samples,
+    ceil_div,
+    floor_power_of_two,
+    group_size,
+    round_up,
+    spread,
+)
 from veles_lite.ops.attending import Attention, AttentionGradient
 
 _OPERANDS = ("q", "k", "v", "mask", "query_lengths", "key_lengths", "seeds")
+_TALLEST_TILE = 8
+_ENOUGH_TASKS, _FEWEST_KEYS_OF_A_PART = 32, 128
+"""Few heads have their keys cut into parts. Those decide the order of a sum, so they follow from the shapes alone."""
 _FEW_ROWS = 4
 """So few leave most of a tensor core's 16 rows empty."""
 _LARGEST_HEAD_ON_TENSOR_CORES = 128
@@ -40,6 +57,30 @@ def _backward(site: Site, op: AttentionGradient) -> Iterator[Launch]:
         yield from _launches(site, "keys", op.forward, ["dy", "statistics", "deltas"])
     else:
         yield from _launches(site, "queries", op.forward, ["dy", "statistics", "result"], OF_SCORES=op.of == "scores")
+
+
+@lowers(JointGradient)
+def _joint_backward(site: Site, op: JointGradient) -> Iterator[Launch]:
+    (launch,), target = _launches(site, "keys", op.forward, ["dy", "statistics", "result"]), site.target
+    (batch, heads, queries, dim), (*_, keys, value_dim) = (map(int, site.node.inputs[at].shape) for at in (0, 2))
+    (dq, *others), lanes = site.outputs, cast(int, launch.constants["TILE_VECTORS"]) * target.width
+    parts = floor_power_of_two(min(_ENOUGH_TASKS // (batch * heads), keys // _FEWEST_KEYS_OF_A_PART))
+    packing = Packing((dq.size, 1), target.width)
+    sums = dq if parts == 1 else Array.temporary([parts, packing.size], target.dtype)
+    pitch, value_pitch = round_up(dim, target.width), round_up(value_dim, target.width)
+    yield task_launch(
+        "attention/backward.cl",
+        target,
+        tasks=batch * heads * parts,
+        scratch=(queries + 2 * _TALLEST_TILE) * (2 * pitch + value_pitch + 1) + lanes * (pitch + 1),
+        reads=launch.reads,
+        writes=[sums, *others],
+        constants={**launch.constants},
+        sizes={"BATCH": batch},
+        schedule={"PARTS": parts, "PART_SIZE": packing.size},
+    )
+    if parts > 1:
+        yield packing.sum_parts(target, sums, dq)
 
 
 def _launches(site: Site, kernel: Kernel, op: Attention, more: list[str], **constants: object) -> Iterator[Launch]:
@@ -99,7 +140,7 @@ def _on_lanes(launch: Launch, problem: Problem, target: Target) -> Launch:
     vectors, tile, block = 1, 2, 2
     if target.shapes == "cpu":
         vectors = 2 if problem.rows > target.width and max(problem.head_dim, problem.value_dim) <= 256 else 1
-        tile, block = min(8, registers(target) // 2 // vectors), 64
+        tile, block = min(_TALLEST_TILE, registers(target) // 2 // vectors), 64
     tiling = {"TILE": tile, "TILE_VECTORS": vectors, "BLOCK": block, "GRAIN": max(tile, target.width)}
     tasks = problem.heads * ceil_div(problem.rows, vectors * target.width)
     return replace(launch, grid=spread(target, tasks, least=1), constants={**launch.constants, **tiling})

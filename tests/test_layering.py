@@ -22,6 +22,7 @@ ORDER = [*ENGINE.split(), *(f"units.{name}" for name in UNITS.split()), "workflo
 EXCEPTIONS = {"units.training.training": ["report.page", "models.model.Model", "models.model.Model"]}
 # These are what a child process starts with.
 EXCEPTIONS |= {"sanitizer.worker": ["selection.list_candidates"], "trust.selftest": ["parity.cases.case_named"]}
+EXCEPTIONS |= {"trust.amx": ["parity.words.compare_products"]}
 
 
 def place(module):

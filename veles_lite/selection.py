@@ -177,13 +177,17 @@ def open_candidate(candidate: Candidate, threads: int | None = None) -> Device:
 
 
 def vet(device: Device, *, retry: bool = False) -> None:
-    """A driver must pass its selftest, and then gets each program tried. cpu has none: its compiler comes with us."""
+    """A driver must pass its selftest, and then gets each program tried. Of cpu, only the AMX is tried."""
     if isinstance(device, KernelDevice) and device.backend != "cpu" and device.kind != "simulator":
         from veles_lite.trust.selftest import require_selftest
         from veles_lite.trust.trials import Trials
 
         require_selftest(device, retry=retry)
         device.trials = Trials()
+    elif isinstance(device, KernelDevice) and device.may_use_amx:
+        from veles_lite.trust.amx import offer_amx
+
+        offer_amx(device)
 
 
 def _open_first(request: _Request) -> Device:

@@ -9,6 +9,7 @@
 // With UP > 1, target pixels fall into UP phases per axis, each of which meets its own taps. A tile holds pixels
 // of one phase, so no multiply is spent on the gaps between source pixels.
 
+#include "cpu/amx.cl"
 #include "cpu/finish.cl"
 #include "cpu/stage.cl"
 #include "cpu/tasks.cl"
@@ -20,16 +21,29 @@
 #define SUMS_PITCH (TILES_ACROSS * TILE_COLUMNS * UP_X * LANES)
 // Where the taps of a kernel row lie side by side, they make one run.
 #define RUN_TAPS (DILATION_X == 1 && UP_X == 1 ? KERNEL_X : 1)
+// On AMX, the lower half of a tile is its second row of pixels, or the second half of its only one.
+#define TO_LOWER(row_step, pixel_step) (TILE_ROWS == 2 ? (row_step) : AMX_ROWS * (pixel_step))
 
 FUNCTION void sum_tile(GLOBAL const float* staged, GLOBAL const float* weights, GLOBAL float* sums,
                        GLOBAL const float* coming, int phase_y, int phase_x) {
+#if AMX
+  clear_amx();
+#else
   vec tile[TILE_ROWS][TILE_COLUMNS][TILE_VECTORS];
   UNROLLED(i, TILE_ROWS) UNROLLED(j, TILE_COLUMNS) UNROLLED(v, TILE_VECTORS) tile[i][j][v] = 0.0f;
+#endif
   ROLLED(ky, KERNEL_Y) ROLLED(run, KERNEL_X / RUN_TAPS) {
     const int y = phase_y + ky * DILATION_Y + SHIFT_Y, x = phase_x + run * DILATION_X + SHIFT_X;
     if (y % UP_Y != 0 || x % UP_X != 0) continue;
     GLOBAL const float* source = staged + y / UP_Y * STAGED_PITCH + x / UP_X * CHANNELS;
     GLOBAL const float* tap = weights + (ky * KERNEL_X + run) * CHANNELS * LANES;
+#if AMX
+    for (int c = 0; c < RUN_TAPS * CHANNELS; c += AMX_DEPTH) {
+      load_right(tap + c * LANES)
+      multiply_upper(source + c, STRIDE_X * CHANNELS)
+      multiply_lower(source + c + TO_LOWER(STRIDE_Y * STAGED_PITCH, STRIDE_X * CHANNELS), STRIDE_X * CHANNELS)
+    }
+#else
     ROLLED(c, RUN_TAPS * CHANNELS) {
       vec weight[TILE_VECTORS];
       UNROLLED(v, TILE_VECTORS) weight[v] = load(tap + v * WIDTH);
@@ -41,9 +55,14 @@ FUNCTION void sum_tile(GLOBAL const float* staged, GLOBAL const float* weights, 
       source++;
       tap += LANES;
     }
+#endif
   }
+#if AMX
+  MOVE_SUMS(AMX_STORE, sums, sums + TO_LOWER(UP_Y * SUMS_PITCH, UP_X * LANES), UP_X * LANES)
+#else
   UNROLLED(i, TILE_ROWS) UNROLLED(j, TILE_COLUMNS) UNROLLED(v, TILE_VECTORS)
     store(sums + i * UP_Y * SUMS_PITCH + j * UP_X * LANES + v * WIDTH, tile[i][j][v]);
+#endif
 }
 
 KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, EPILOGUE_READS,
@@ -53,6 +72,7 @@ KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, EPI
   GLOBAL float* sums = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* staged = sums + BAND_ROWS * SUMS_PITCH;
   const int shards = ARE_PLENTY(BATCH * GROUPS * BANDS) ? 1 : MOST_SHARDS, own_blocks = BLOCKS / shards;
+  configure_amx();
   FOR_TASKS(task, BATCH * GROUPS * BANDS * shards) {
     // The groups come outermost: a pixel's groups share cache lines, which two cores mustn't write at once.
     const int band = task / shards, first_block = task % shards * own_blocks;
@@ -95,4 +115,5 @@ KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, EPI
         finish(epilogue, sums, SUMS_PITCH, LANES, TILE_VECTORS, sample, top, group, block * LANES);
     }
   }
+  release_amx();
 }

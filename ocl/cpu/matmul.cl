@@ -12,6 +12,7 @@
 // IN_PARTS, the problems are the parts of one product's WHOLE_K, of which the last is shorter. See matmul_parts.cl.
 // With ANY_ROWS, the last tile may have fewer rows than it has room for. Otherwise there are at least TILE_ROWS.
 
+#include "cpu/amx.cl"
 #include "cpu/squares.cl"
 #include "cpu/tasks.cl"
 #include "cpu/words.cl"
@@ -24,7 +25,7 @@
 // The spare line keeps the staged panels from competing for one cache set.
 #define PANEL_FLOATS (SLICE * LANES + 16)
 // A lower tile would be no faster, since each sum has to wait for its last step.
-#define LOW_TILE_ROWS (8 / TILE_VECTORS)
+#define LOW_TILE_ROWS (AMX ? 16 : 8 / TILE_VECTORS)
 #ifdef IN_PARTS
 #define OWN_K min(K_SIZE, WHOLE_K - (int)problem * K_SIZE)
 #else
@@ -69,6 +70,9 @@ FUNCTION void stage_block(GLOBAL float* block, GLOBAL const float* right, GLOBAL
 #endif
 }
 
+#if AMX
+#include "cpu/amx_rows.cl"
+#else
 // Of the rows from `top` on, at most `height`. Each step prefetches `ahead` floats of what is `coming`.
 FUNCTION void sum_tile(GLOBAL const float* left, GLOBAL const float* panel, GLOBAL float* sums, GLOBAL const int* live,
                        GLOBAL const float* coming, int ahead, int top, int height, int first_column, int first,
@@ -98,6 +102,7 @@ FUNCTION void sum_tile(GLOBAL const float* left, GLOBAL const float* panel, GLOB
     FOR_ROWS(i) UNROLLED(v, TILE_VECTORS) tile[i][v] = added(tile[i][v], load(sums + i * LANES + v * WIDTH));
   FOR_ROWS(i) UNROLLED(v, TILE_VECTORS) store(sums + i * LANES + v * WIDTH, tile[i][v]);
 }
+#endif
 
 FUNCTION void end_run(GLOBAL float* sums, GLOBAL float* earlier, bool is_first) {
   ROLLED(i, TILE_ROWS * TILE_VECTORS) {
@@ -126,6 +131,7 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
   GLOBAL float* block = scratch + GROUP_ID * SCRATCH;
   GLOBAL float* all_sums = block + (PACKED || IN_PLACE ? 0 : BLOCK * PANEL_FLOATS);
   const int band_rows = rows_of_a_band(), bands = CEIL_DIV(ROWS, band_rows);
+  configure_amx();
   FOR_TASKS(task, PROBLEMS * bands * BLOCKS) {
     const uint problem = PROBLEMS == 1 ? 0 : task / (BLOCKS * bands);
     const int k_size = RAGGED_PAIRS ? CEIL_DIV(live[0], 2) : OWN_K;
@@ -177,4 +183,5 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
 #endif
     }
   }
+  release_amx();
 }

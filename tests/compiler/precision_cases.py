@@ -55,13 +55,15 @@ def in_bfloat16(flow):
 
 def with_dots(monkeypatch, device, *kinds):
     """Kernels then take the path for these instructions, with plain arithmetic in place of any that is missing."""
-    monkeypatch.setattr(device, "target", replace(device.target, dot_types=frozenset(kinds), sums_pairs=False))
+    monkeypatch.setattr(
+        device, "target", replace(device.target, dot_types=frozenset(kinds), sums_pairs=False, has_amx=False)
+    )
     return device
 
 
 def with_pair_sums(monkeypatch, device):
     """As on AVX2 without VNNI."""
-    monkeypatch.setattr(device, "target", replace(device.target, dot_types=frozenset(), sums_pairs=True))
+    monkeypatch.setattr(device, "target", replace(device.target, dot_types=frozenset(), sums_pairs=True, has_amx=False))
     return device
 
 

@@ -90,7 +90,7 @@ def test_a_pass_holds_until_the_kernels_or_the_driver_change(gpu, monkeypatch):
         return len(tested)
 
     assert (tests_so_far(), tests_so_far()) == (1, 1)
-    monkeypatch.setattr(selftest, "_digest_of_kernels", lambda: "others")
+    monkeypatch.setattr(selftest, "digest_of_kernels", lambda: "others")
     assert tests_so_far() == 2
     monkeypatch.setattr("veles_lite.devices.opencl._driver", lambda device: "another")
     assert tests_so_far() == 3

@@ -57,6 +57,7 @@ from veles_lite.ops.convolution import Conv
 from veles_lite.ops.cost import require_affordable
 from veles_lite.ops.interpreter import Interpreter
 from veles_lite.ops.leaves import Constant
+from veles_lite.ops.narrow import IntegerConv, IntegerMatMul
 from veles_lite.ops.pooling import SelectPool
 from veles_lite.ops.subgraph import Parameter
 
@@ -155,12 +156,17 @@ class Executable:
 
     def __init__(self, graph: Graph, options: Options) -> None:
         self.options = options
+        if options.precision == "bfloat16" and isinstance(options.device, KernelDevice):
+            options.device.try_word_instructions()
         target = options.device.target if isinstance(options.device, KernelDevice) else None
         fuse, on_cpu = options.fuse and target is not None, target is not None and target.shapes == "cpu"
         self._pairs = target is not None and _in_pairs(options, target)
         require_affordable(graph.nodes)
         with limits.bounded(None):  # the passes' copies of the nodes don't count
             graph = _optimized(graph.unmarked(), options, target)
+        has_bytes = any(isinstance(node.op, IntegerMatMul | IntegerConv) for node in graph.nodes)
+        if has_bytes and isinstance(options.device, KernelDevice):
+            options.device.try_word_instructions()
         fusion = Fusion(graph, fuse, on_cpu=on_cpu, fixed_sizes=not options.free)
         if fuse and target is not None and options.precision == "float32":
             join_producers(fusion, replace(target, free=options.free))

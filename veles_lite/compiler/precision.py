@@ -43,6 +43,8 @@ def default_float(precision: Precision, device: Device) -> np.dtype[Any]:
 def warn_if_no_faster(precision: Precision, device: Device) -> None:
     from veles_lite.devices.device import KernelDevice
 
+    if precision == "bfloat16" and isinstance(device, KernelDevice):
+        device.try_word_instructions()
     dots = device.target.dot_types if isinstance(device, KernelDevice) else frozenset()
     if precision in _INSTRUCTIONS and dots.isdisjoint(_INSTRUCTIONS[precision]):
         _LOG.warning("%s has no fast instruction for %s here, so %s.", device, precision, _ALL_THE_SAME[precision])

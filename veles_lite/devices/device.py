@@ -53,6 +53,8 @@ class Target:
     """The types that it has dot-product instructions for: "tf32", "bfloat16", "int8", or "uint8" times int8."""
     sums_pairs: bool = False
     """Whether the best that it has for bytes is AVX2's sum of two products, which can saturate."""
+    has_amx: bool = False
+    """Whether words of bfloat16 and of bytes are multiplied on Intel's AMX."""
     has_neon: bool = False
     """Whether its vectors are those of 64-bit Arm."""
     precision: str = "float32"
@@ -161,6 +163,10 @@ class KernelDevice(Device, ABC):
     """Its index among its backend's devices."""
     trials: Trials | None = None
     """With it, each program is tried before its first run."""
+    may_use_amx = False
+    """Whether it has Intel's AMX, and the system permits that. The target says so once it has passed a trial."""
+    pending_trial: Callable[[KernelDevice], None] | None = None
+    """Of instructions for words. If they pass, it adds them to the target."""
     reopen: Callable[[], Device] | None = None
     """Opens the same kind of device in any process."""
     tuning: Tuning | None = None
@@ -172,6 +178,11 @@ class KernelDevice(Device, ABC):
         self._kernels: dict[tuple[str, str], Kernel] = {}
         self._binaries: dict[str, Binary] = {}
         self._scratch: tuple[int, Buffer] = (-1, None)
+
+    def try_word_instructions(self) -> None:
+        """Before a product in bfloat16 or of bytes is planned."""
+        if (trial := self.pending_trial) is not None:
+            trial(self)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

@@ -24,7 +24,7 @@ _LOG = logging.getLogger("veles_lite.run")
 
 def require_selftest(device: KernelDevice, *, retry: bool = False) -> None:
     """With `retry`, it runs whatever the cache says."""
-    verdict = Verdict(device, f"{CASES} {veles_lite.__version__} {_digest_of_kernels()}")
+    verdict = Verdict(device, f"{CASES} {veles_lite.__version__} {digest_of_kernels()}")
     if not retry and verdict.find() == b"passed":
         return
     if retry:
@@ -65,7 +65,7 @@ def _run_cases(names: Sequence[str], device: KernelDevice, watch: "Watch | None"
 
 
 @functools.cache
-def _digest_of_kernels() -> str:
+def digest_of_kernels() -> str:
     root, digest = Path(veles_lite.__path__[-1]), hashlib.sha256()
     for file in sorted([*(root / "ocl").rglob("*.cl"), *(root / "cuda").rglob("*.cuh")]):
         digest.update(file.read_bytes())

@@ -13,6 +13,7 @@ import numpy as np
 from veles_lite.array import MAX_ELEMENTS, Values
 from veles_lite.devices import cache
 from veles_lite.devices.cores import usable_cores
+from veles_lite.devices.cpu import amx
 from veles_lite.devices.cpu.library import Library
 from veles_lite.devices.cpu.pool import MOST_THREADS, BoundLaunch, Pool
 from veles_lite.devices.cpu.toolchain import POOL_FILE, Toolchain, entry_name, host_toolchain
@@ -65,6 +66,7 @@ class CPUDevice(KernelDevice):
             has_neon=toolchain.architecture == "aarch64",
             argument_limit=256,  # each work-group is handed all of them, so more would cost time
         )
+        self.may_use_amx = toolchain.has_amx and amx.request_permission()
         self._libraries: WeakValueDictionary[str, Library] = WeakValueDictionary()
         with _STARTING:
             self.pool = _process_pool()

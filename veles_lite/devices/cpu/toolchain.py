@@ -75,6 +75,11 @@ class Toolchain:
         return frozenset(_DOTS[feature] for feature in _DOTS if feature in self._all_features and feature not in slow)
 
     @property
+    def has_amx(self) -> bool:
+        """Only on Linux is it known how to ask for it."""
+        return self.system == "linux" and {"+amx-tile", "+amx-bf16", "+amx-int8"} <= {*self.features}
+
+    @property
     def sums_pairs(self) -> bool:
         return "+avx2" in self._all_features and "uint8" not in self.dot_types
 

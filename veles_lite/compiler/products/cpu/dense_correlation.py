@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from veles_lite.array import Array
+from veles_lite.compiler.products.cpu import amx
 from veles_lite.compiler.products.cpu.tasks import correlation_launch, filter_shards
 from veles_lite.compiler.products.cpu.tiles import (
     L1_FLOATS,
@@ -23,15 +24,18 @@ from veles_lite.ops.window import Axis
 
 
 def correlation_cycles(target: Target, geometry: Correlation, source: Images, epilogue: Epilogue) -> float:
-    return best_tile(target, _in_pairs(geometry, source)[0])[0]
+    geometry, source = _in_pairs(target, geometry, source)
+    return (amx.pixel_tile(target, geometry, source.words) or best_tile(target, geometry))[0]
 
 
 def correlate(
     target: Target, geometry: Correlation, source: Images, weights: Array, epilogue: Epilogue
 ) -> Iterator[Launch]:
-    geometry, source = _in_pairs(geometry, source)
+    geometry, source = _in_pairs(target, geometry, source)
     y, x = geometry.y, geometry.x
     _, tile_rows, tile_columns, vectors = best_tile(target, geometry, source.words)
+    if on_amx := amx.pixel_tile(target, geometry, source.words):
+        tile_rows, tile_columns, vectors = on_amx.rows, on_amx.columns, amx.vectors(target)
     packing = Packing.of(geometry, "yxcf", vectors * target.width)
     packed = Array.temporary([packing.size], target.dtype)
     yield packing.pack(target, weights, packed, pairs=source.words is Words.BFLOAT16)
@@ -51,14 +55,17 @@ def correlate(
         TILE_ROWS=tile_rows, TILE_COLUMNS=tile_columns, TILE_VECTORS=vectors, TILES_ACROSS=tiles_across,
         STAGED_ROWS=staged_rows, STAGED_COLUMNS=staged_columns, SHIFT_Y=shift_of(y), SHIFT_X=shift_of(x),
         BLOCKS=packing.blocks, WORDS=int(source.words), STREAMED=packing.size > L2_FLOATS,
+        **(on_amx.constants() if on_amx else {}),
     )  # fmt: skip
 
 
-def _in_pairs(geometry: Correlation, source: Images) -> tuple[Correlation, Images]:
+def _in_pairs(target: Target, geometry: Correlation, source: Images) -> tuple[Correlation, Images]:
     """Neighbouring channels in bfloat16 are a word as they lie."""
     if not is_bfloat16(source.values) or geometry.channels % 2:
         return geometry, source
     halved = replace(geometry, channels=geometry.channels // 2, channel_step=2 * geometry.channel_step)
+    if target.has_amx and not amx.pixel_tile(target, halved, Words.BFLOAT16):
+        return geometry, source  # such a processor's vectors multiply floats faster than pairs
     return halved, replace(source, words=Words.BFLOAT16)
 
 

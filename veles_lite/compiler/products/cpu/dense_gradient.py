@@ -63,7 +63,8 @@ def weight_gradient(
 
 def _paired_cycles(target: Target, geometry: Correlation, source: Images, delta: Images) -> float:
     """With two samples in each word of bfloat16. Making those takes a pass over both operands."""
-    if not (is_bfloat16(source.values) and is_bfloat16(delta.values)):
+    # Where AMX is what multiplies pairs, vectors of them are slower than floats.
+    if target.has_amx or not (is_bfloat16(source.values) and is_bfloat16(delta.values)):
         return math.inf
     pairing = (math.prod(geometry.source_shape) + math.prod(geometry.target_shape)) / geometry.groups
     return best_tile(target, geometry)[0] * ceil_div(geometry.batch, 2) / geometry.batch + _PAIRING_CYCLES * pairing

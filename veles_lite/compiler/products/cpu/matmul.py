@@ -6,6 +6,7 @@ from typing import Any
 
 from veles_lite.array import Array
 from veles_lite.compiler.layouts import Dim, Layout
+from veles_lite.compiler.products.cpu import amx
 from veles_lite.compiler.products.cpu.pairs import paired
 from veles_lite.compiler.products.cpu.tasks import task_launch
 from veles_lite.compiler.products.cpu.tiles import L1_FLOATS, L2_FLOATS, even_bands, register_tiles, step_cycles
@@ -98,6 +99,8 @@ def _in_tiles(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, o
     tile_rows, vectors = _tile(
         target, words, _MANY_ROWS if any_rows else rows, columns, _TALLEST if any_rows else rows, only
     )
+    if on_amx := amx.multiplies(target, words) and (packed or rows >= amx.FEWEST_ROWS):
+        any_rows, tile_rows, vectors = True, 2 * amx.SIDE, amx.vectors(target)
     lanes = vectors * target.width
     panels, itemsize = ceil_div(columns, lanes), target.dtype.itemsize
     if packed:
@@ -105,7 +108,7 @@ def _in_tiles(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, o
         packing = Packing(right.across, lanes, ((1, 0), (1, 0), right.down), start=right.stack.offset)
         weights, right = right.values, replace(right, values=Array.temporary([packing.size], target.dtype))
         yield packing.pack(target, weights, right.values, pairs=words != right.words)
-    in_place = rows <= tile_rows and not (packed or right.transposed or op.ragged == "k")
+    in_place = rows <= tile_rows and not (packed or right.transposed or op.ragged == "k" or on_amx)
     piece = _STREAMS if in_place else even_bands(k_size, 3 * L1_FLOATS // (itemsize * lanes), target.width)
     # Each band stages the panels anew, so bands are as tall as keeping the cores busy allows.
     cores, least = (_CORES_FOR_TOTALS, _ROWS_FOR_TOTALS) if epilogue.totals else (target.cores, 1)
@@ -121,6 +124,7 @@ def _in_tiles(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, o
     constants |= {"TILE_ROWS": tile_rows, "TILE_VECTORS": vectors, "ANY_ROWS": any_rows}
     constants |= {"WORDS": int(words), "PACKED": packed, "IN_PLACE": in_place, "TRANSPOSED": right.steps[1] != 1}
     constants |= {"RAGGED_PAIRS": op.ragged == "pairs", "CLEARS": op.ragged == "rows" and not epilogue.masks}
+    constants |= amx.constants() if on_amx else {}
     run = _RUN_IN_PLACE if in_place else _RUN
     is_long = k_size > 2 * run * piece or is_free(left.columns, free)
     constants["RUN"] = run if is_long else 0

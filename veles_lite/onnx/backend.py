@@ -1,6 +1,7 @@
 """ONNX's backend interface. The module itself is the backend, as `onnx.backend.test.BackendTest` takes one."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,18 @@ from onnx.backend import base
 from veles_lite.devices.device import Device
 from veles_lite.errors import BadFormatError, DeviceError
 from veles_lite.onnx.file import read_file
+from veles_lite.onnx.float16 import half_outputs, widen_float16, widened
 from veles_lite.onnx.layer import OnnxGraph
 from veles_lite.onnx.running.session import Session
 from veles_lite.onnx.running.support import require_support
+from veles_lite.ops.graph import DType
 from veles_lite.selection import as_device
 
 
 class Prepared(base.BackendRep):
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, session: Session, halves: Mapping[str, DType]) -> None:
+        """`halves` are the types of the outputs that have 16 bits in the file."""
+        self._session, self._halves = session, halves
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The inputs are a dict, a list in the graph's order, or a single array. Outputs go by place or by name."""
@@ -28,7 +32,9 @@ class Prepared(base.BackendRep):
             if len(listed) != len(file.inputs):
                 raise BadFormatError(f"The graph takes {len(file.inputs)} inputs, not {len(listed)}.")
             inputs = dict(zip(file.inputs, listed, strict=True))
-        results = self._session.run(inputs)
+        results = self._session.run({name: widened(x) for name, x in inputs.items()})
+        with np.errstate(over="ignore"):
+            results |= {name: results[name].astype(dtype) for name, dtype in self._halves.items()}
         return base.namedtupledict("Outputs", file.graph.outputs)(*(results[name] for name in file.graph.outputs))
 
 
@@ -38,15 +44,14 @@ class Backend(base.Backend):
     @classmethod
     def is_compatible(cls, model: ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
         try:
-            require_support(read_file(model))
+            require_support(read_file(_in_float32(model)))
         except BadFormatError:
             return False
         return True
 
     @classmethod
     def prepare(cls, model: ModelProto, device: Device | str = "CPU", **kwargs: Any) -> Prepared:
-        require_support(file := read_file(model))
-        return Prepared(OnnxGraph.of(model, file).session(_opened(device)))
+        return Prepared(OnnxGraph.of(_in_float32(model)).session(_opened(device)), half_outputs(model))
 
     @classmethod
     def run_node(
@@ -75,6 +80,11 @@ class Backend(base.Backend):
         except DeviceError:
             return False
         return True
+
+
+def _in_float32(model: ModelProto) -> ModelProto:
+    widen_float16(copy := deepcopy(model))
+    return copy
 
 
 def _opened(device: Device | str) -> Device:

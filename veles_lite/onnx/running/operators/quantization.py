@@ -112,7 +112,7 @@ def _requantized(call: Call, sums: Value, own_scale: Value, scale_place: int) ->
 
 
 def _levels(steps: Value, zero: Value, dtype: DType) -> Value:
-    if dtype.name not in ("int8", "uint8"):
+    if dtype.name not in ("int8", "uint8", "int16", "uint16"):
         raise RefusalError(f"to {type_name(dtype)}")
     return ops.clip(ops.round(steps) + zero, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
 

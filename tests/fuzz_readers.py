@@ -5,6 +5,7 @@ what numpy gives. Anything else is printed, with the file that caused it.
 """
 
 import argparse
+import contextlib
 import faulthandler
 import itertools
 import logging
@@ -62,6 +63,18 @@ class Looping(u.Layer):
         return vmap(ops.multiply)(ops.scan(lambda y, _: (ops.tanh(y), None), every, length=2)[0], damped)
 
 
+FOR_TRAINING = """net (float[1, 2, 4, 4] x) => (float[1, 3] y)
+<int64[2] flat = {1, 72}, int64[4] sizes = {1, 2, 6, 6}, float keep = {0.8}, bool on = {1}> {
+    a = Conv <pads = [1, 1, 1, 1]> (x, w)  b, m, v = BatchNormalization <training_mode = 1> (a, one, one, one, one)
+    c, places = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (b)
+    d = MaxUnpool <kernel_shape = [2, 2], strides = [2, 2]> (c, places)
+    e = Resize (d, , , sizes)  f = Reshape (e, flat)
+    r = RandomUniformLike (f)  less = Less (r, keep)  kept = Cast <to = 1> (less)  mask = Div (kept, keep)
+    g = Mul (f, mask)  h = Dropout (g, keep, on)  y = Gemm (h, dense)
+}"""
+"""With all that is rewritten as a file loads."""
+
+
 def seeds(folder: Path) -> dict[Path, object]:
     """Sound files, each with something to predict on."""
     rows = [{"a": n % 5, "b": f"w{n % 17}", "c": f"2024-01-{n % 28 + 1:02}", "y": n % 2} for n in range(80)]
@@ -79,6 +92,9 @@ def seeds(folder: Path) -> dict[Path, object]:
         found |= dict.fromkeys([folder / f"{name}.safetensors", folder / f"{name}.onnx"], runs.X[:2])
     for path in (Path(__file__).parent / "onnx/keras").glob("*.onnx"):
         found[path] = np.ones([2, *(size or 5 for size in u.load_model(path, "numpy").signature.sample)], np.float32)
+    with contextlib.chdir(folder):
+        second_release.onnx_file("for-training", FOR_TRAINING, w=(2, 2, 3, 3), one=(2,), dense=(72, 3))
+    found[folder / "for-training.onnx"] = second_release.IMAGES[:3]
     for name, (_, x) in second_release.TRAININGS.items():
         found[second_release.FOLDER / f"{name}.safetensors"] = x
     return found | {torch_module.SNAPSHOT: torch_module.X}

@@ -249,3 +249,13 @@ def test_nan_that_reaches_a_prediction_is_refused():
     x[6, 1] = np.nan
     with pytest.raises(BadFormatError, match="Sample 6 of x holds NaN"):
         model.predict(x)
+
+
+def test_the_normalization_of_an_input_does_not_train():
+    model = model_from(
+        """net (float[N, 2, 3] x) => (float[N, 2, 3] y) {
+            a = Sub (x, mean)  b = Div (a, deviation)  c = Add (b, positions)  y = Mul (c, gain) }""",
+        **{name: normal(3) for name in ("mean", "deviation", "gain")},
+        positions=normal(2, 3),
+    )
+    assert {*model.layers[0].weights()} == {"positions", "gain"}

@@ -24,7 +24,11 @@ def half_outputs(model: ModelProto) -> dict[str, DType]:
 
 
 def widened(x: Any) -> Any:
-    return x.astype(np.float32) if isinstance(x, np.ndarray | np.generic) and x.dtype.name in ("float16", "bfloat16") else x
+    return (
+        x.astype(np.float32)
+        if isinstance(x, np.ndarray | np.generic) and x.dtype.name in ("float16", "bfloat16")
+        else x
+    )
 
 
 def widen_float16(model: ModelProto) -> None:

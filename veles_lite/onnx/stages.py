@@ -51,7 +51,7 @@ def stages_of(file: File, result: str, channels_last: bool) -> list[Stage]:
         # A recurrent operator's batch comes first only after the views that follow it.
         if follows_the_last and (is_a_bias or (node.kind in VIEWS and _is_recurrent(file.graph, node))):
             stages[-1] = stages[-1]._replace(tensor=output)
-        elif node.kind not in VIEWS:
+        elif node.kind not in VIEWS and (node.kind != "MaxPool" or node.outputs[0] in used):  # PyTorch's count cells
             add(stem := _stem(node, data), output)
             products.update([output] if stem == "dense" and node.kind == "MatMul" else [])
     if not stages or (result in channels_first and not channels_last):

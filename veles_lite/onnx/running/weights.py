@@ -59,7 +59,7 @@ def statistics_of(graph: Graph) -> list[str]:
 
 def split_weights(model: ModelProto, file: File) -> tuple[bytes, dict[str, Values]]:
     """The model without the values of its weights and running statistics, and those values as they are stored."""
-    graph, (kernels, settings) = file.graph, (_kernels(file.graph), _settings(file.graph))
+    graph, (kernels, settings) = file.graph, (_kernels(file.graph), _settings(file.graph) | _scalings(file.graph))
     singles = {
         name for own in graph.with_bodies for node in own.nodes if _is_weighted(own, node) for name in node.inputs
     }
@@ -149,4 +149,19 @@ def _settings(graph: Graph) -> set[str]:
         names.update(node.inputs[0 if unsupported_features(node) else _SETTINGS.get(node.kind, len(node.inputs)) :])
         if node.kind not in SHAPE_OPS and names.intersection(fixed.intersection(node.outputs)):
             names.update(node.reads)
+    return names
+
+
+def _scalings(graph: Graph) -> set[str]:
+    """Those that normalize an input. What is only added to one may be a table of positions."""
+    raw, scaled, names = {*graph.inputs}, set[str](), set[str]()
+    for node in (node for node in graph.nodes if raw.intersection(node.inputs[:1])):
+        values = graph.constants.get(node.inputs[-1])
+        is_a_vector = values is not None and values.size in (1, *values.shape)
+        if is_a_vector and (node.kind in ("Sub", "Mul", "Div") or (node.kind == "Add" and node.inputs[0] in scaled)):
+            names.add(node.inputs[-1])
+            scaled.update(node.outputs)
+            raw.update(node.outputs)
+        elif node.kind in ("Identity", "Cast", "Transpose"):
+            raw.update(node.outputs)
     return names

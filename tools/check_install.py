@@ -38,9 +38,7 @@ with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
     finally:
         server.terminate()""",
     "sklearn": "from veles_lite.estimators import *; TableRegressor(folds=1).fit([[1], [2], [3]] * 9, [1, 2, 3] * 9)",
-    "tables": """
-import pyarrow.parquet, python_calamine
-pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "a.parquet"); training.predict("a.parquet")""",
+    "tables": "import python_calamine",
     "tensorboard": "workflow().fit(out='logged', tensorboard=True)",
     "text": "list(load_model('distilbert/distilgpt2').generate('It works', tokens=5))",
 }

@@ -51,6 +51,15 @@ def test_a_last_row_of_data_stays(tmp_path, last, rows):
     assert len(in_file_order(load(tmp_path, TOWNS + last, missing="fill"))[0]) == rows
 
 
+@pytest.mark.parametrize(
+    "text",
+    ['a,kind\n"1,200",x\n800,y\n5,x\n7,y\n"2,012",Total', "a;b;kind\n1.200;0,5;x\n800;1;y\n5;1;x\n7;1;y\n2.012;3,5;"],
+)
+def test_totals_are_found_among_numbers_that_read_two_ways(tmp_path, text):
+    data = load(tmp_path, text, decimal="," if ";" in text else ".")
+    assert in_file_order(data)[0][:, 0].tolist() == [1200, 800, 5, 7]
+
+
 def test_a_first_row_with_a_stray_word_is_no_row_of_units(tmp_path):
     with pytest.raises(BadFormatError, match="line 2, column 'size': 'absent' is not a number"):
         load(tmp_path, TOWNS.replace("Ulm,1.5,3", "Jena,absent,"))
@@ -62,6 +71,17 @@ def test_lines_are_counted_past_blank_ones_breaks_in_quotes_and_odd_endings(tmp_
     data = load(tmp_path, "title\r\n\r\ntown,size,kind\r\n" + "".join(f"{row}\r\n" for row in rows * count))
     assert sorted(np.concatenate([*data.names.values()]))[-4:] == [8 * count + n for n in (-4, -2, 1, 2)]
     assert in_file_order(data)[0][:, -1].tolist() == [1, 2, 3000.5, 4] * count
+
+
+def test_a_large_file_stays_on_disk_and_gives_the_same(tmp_path, monkeypatch):
+    body = "".join(f'"Bad\nEms",{n}.5,the {n % 7} {n % 9},{"ab"[n % 2]}\n\nUlm,,,a\n' for n in range(60))
+    text = f"Title\ntown,size,remark,kind\n{body}Source: a census\n"
+    small = load(tmp_path, text, saved_as="utf-16", missing="fill")
+    monkeypatch.setattr("veles_lite.data.rows.IN_MEMORY_BYTES", 100)
+    large = load(tmp_path, text, saved_as="utf-16", missing="fill")
+    assert isinstance(large.train.x.stored, np.memmap)
+    assert (large.warnings, large.names["train"].tolist()) == (small.warnings, small.names["train"].tolist())
+    assert np.array_equal(large.train.x, small.train.x)
 
 
 def test_a_hidden_sheet_is_passed_over(tmp_path):

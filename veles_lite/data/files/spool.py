@@ -3,13 +3,14 @@
 import functools
 import hashlib
 import math
+import mmap
 import os
 import stat
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -39,6 +40,12 @@ def spooled(pieces: Iterable[Values], shape: Shape, dtype: DTypeLike) -> Values:
         return whole.reshape(shape)
     with cache.write("decoded/spool", _as_bytes(pieces, dtype), keep=False) as file:
         return np.memmap(file, dtype, "r+", shape=shape)
+
+
+def on_disk(pieces: Iterable[Any]) -> mmap.mmap:
+    """The pieces' bytes, in a file that goes with the map."""
+    with cache.write("decoded/spool", pieces, keep=False) as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def cached(subject: str, files: Sequence[Path], pieces: Iterable[Values], shape: Shape, dtype: DTypeLike) -> Values:

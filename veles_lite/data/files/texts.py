@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite.array import Values
-from veles_lite.data.files.text_files import as_utf8
+from veles_lite.data.files.text_files import in_utf8
 from veles_lite.data.preprocessing import TextFormat
 from veles_lite.data.tables.dialect import Dialect
 from veles_lite.errors import BadFormatError, VelesError, extra
@@ -107,7 +107,7 @@ def _beginning(text: str, form: TextFormat) -> str:
 
 def lines_of(path: Path, dialect: Dialect) -> tuple[list[str], Values]:
     """Those that aren't blank, and their numbers."""
-    every = map(bytes.decode, as_utf8(path, dialect.encoding).splitlines())
+    every = map(bytes.decode, b"".join(in_utf8(path, dialect.encoding)).splitlines())
     lines = {number: line for number, line in enumerate(every, 1) if line.strip()}
     if not lines:
         raise BadFormatError(f"{path} is empty.")

@@ -93,7 +93,7 @@ class Cells:
     @cached_property
     def own_numbers(self) -> Values:
         """The numbers by the column's own decimal sign, before the table's is known."""
-        if self.plain:
+        if self.plain and (self.plain.decimal != "," or self.first_with(",") is not None):
             return self.plain.values
         own, other = self._readings[:: 1 if self.first_with(",") is None else -1]
         values: Values = np.where(np.isnan(own), other, own)

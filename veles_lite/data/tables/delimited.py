@@ -7,6 +7,7 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from mmap import mmap
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from veles_lite.array import Values
-from veles_lite.data.files.text_files import as_utf8
+from veles_lite.data import rows
+from veles_lite.data.files.spool import on_disk
+from veles_lite.data.files.text_files import in_utf8
 from veles_lite.data.tables import arrow
 from veles_lite.data.tables.sheet import HEADER_WITHIN, Row, Sheet, column_key, merit_as_header
 from veles_lite.errors import BadFormatError
@@ -23,18 +26,19 @@ from veles_lite.errors import BadFormatError
 _DELIMITERS = ",;\t|"
 _LONGEST_ROW, _HEAD_BYTES = 2**24, 2**16
 _LINE_BREAK = r"\r\n|\r|\n"
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n|$)")
 _LOG = logging.getLogger("veles_lite.data")
 
 
 def delimited_sheet(path: Path, expected: Sequence[str], encoding: str | None) -> Sheet:
     """The header decides the delimiter too."""
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_ROW))
-    data = as_utf8(path, encoding)
-    header, delimiter, body_line = _find_header(path, data, expected)
-    start = 0
-    for line_break in itertools.islice(re.finditer(_LINE_BREAK.encode() + b"|$", data), body_line - 1):
-        start = line_break.end()
-    table, misfits = _parse(path, pa.py_buffer(data)[start:], len(header.cells), delimiter)
+    # In memory a table takes about four times its file's size. A larger one is mapped, and read a column at a time.
+    is_large = 4 * path.stat().st_size > rows.IN_MEMORY_BYTES
+    data = on_disk(in_utf8(path, encoding)) if is_large else b"".join(in_utf8(path, encoding))
+    header, delimiter, body_line = _find_header(path, data[:_LONGEST_ROW], expected)
+    start = max(line.end() for line in itertools.islice(_LINE.finditer(data), body_line - 1))
+    table, misfits = _parse(path, pa.py_buffer(data)[start:], len(header.cells), delimiter, is_large)
 
     # Records are numbered as they come, and one with a line break in quotes takes several lines.
     is_row = np.ones(table.num_rows + len(misfits), bool)
@@ -45,13 +49,18 @@ def delimited_sheet(path: Path, expected: Sequence[str], encoding: str | None) -
         spans[~is_row] += np.array([len(re.findall(_LINE_BREAK, text)) for text in misfits.values()], int)
     lines = body_line + np.cumsum(spans) - spans
     _check_quotes(path, data, lines[spans > 1], spans[spans > 1], delimiter)
-    if has_quotes and data.find(f'{delimiter} "'.encode(), start) >= 0:
-        table = pa.table([*map(_without_late_quotes, table.columns)], table.column_names)
+    has_late_quotes = has_quotes and data.find(f'{delimiter} "'.encode(), start) >= 0
 
     others = [Row(int(lines[record]), _cells_in(text, delimiter)) for record, text in misfits.items()]
     table, lines, others = _with_rows_that_fit(table, lines[is_row], others, header.cells)
-    sheet = Sheet(str(path), header.cells, lines, lambda place: arrow.Texts(arrow.whole(table.column(place))))
-    sheet.delimiter, sheet.misfits = delimiter, others
+
+    def read(place: int) -> arrow.Texts:
+        column = arrow.whole(table.column(place))
+        # Arrow takes a quote after a space for a letter.
+        return arrow.Texts(pc.replace_substring_regex(column, '^ +"(.*)" *$', r"\1") if has_late_quotes else column)
+
+    sheet = Sheet(str(path), header.cells, lines, read)
+    sheet.delimiter, sheet.misfits, sheet.is_large = delimiter, others, is_large
     filled = _filled_rows(table)
     return sheet if filled.all() else sheet.take(np.flatnonzero(filled))
 
@@ -69,7 +78,7 @@ def _first_rows(data: bytes, delimiter: str, wanted: set[str]) -> Iterator[tuple
     """Those that may be the header."""
     if delimiter != "," and data.find(delimiter.encode(), 0, _HEAD_BYTES) < 0:
         return
-    text = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")
+    text = io.TextIOWrapper(io.BytesIO(data), "utf-8", "ignore", newline="")
     reader, line, count = csv.reader(text, delimiter=delimiter, skipinitialspace=True), 1, 0
     with suppress(csv.Error):  # with the wrong delimiter, a quote may never close
         for cells in reader:
@@ -81,7 +90,7 @@ def _first_rows(data: bytes, delimiter: str, wanted: set[str]) -> Iterator[tuple
                     return
 
 
-def _parse(path: Path, body: pa.Buffer, width: int, delimiter: str) -> tuple[pa.Table, dict[int, str]]:
+def _parse(path: Path, body: pa.Buffer, width: int, delimiter: str, is_large: bool) -> tuple[pa.Table, dict[int, str]]:
     """The rows that have so many cells, and the text of the others by their place among all."""
     names, misfits = [*map(str, range(width))], dict[int, str]()
 
@@ -100,10 +109,13 @@ def _parse(path: Path, body: pa.Buffer, width: int, delimiter: str) -> tuple[pa.
         column_types=dict.fromkeys(names, arrow.TEXT), check_utf8=False, null_values=[""], strings_can_be_null=True
     )
     try:
-        table = pyarrow.csv.read_csv(pa.BufferReader(body), reading, parsing, as_texts)
+        if not is_large:
+            return pyarrow.csv.read_csv(pa.BufferReader(body), reading, parsing, as_texts), misfits
+        batches = pyarrow.csv.open_csv(pa.BufferReader(body), reading, parsing, as_texts)
+        stream = on_disk(part.serialize() for part in itertools.chain([batches.schema], batches))
+        return pa.ipc.open_stream(pa.py_buffer(stream)).read_all(), misfits
     except pa.ArrowInvalid:
         raise BadFormatError(f"{path} has a row of more than {_LONGEST_ROW:,} bytes. Is a quote left open?") from None
-    return table, misfits
 
 
 def _line_breaks(table: pa.Table) -> Values:
@@ -117,22 +129,18 @@ def _line_breaks(table: pa.Table) -> Values:
     return counts
 
 
-def _check_quotes(path: Path, data: bytes, firsts: Values, spans: Values, delimiter: str) -> None:
+def _check_quotes(path: Path, data: bytes | mmap, firsts: Values, spans: Values, delimiter: str) -> None:
     """A quote that is left open swallows rows, so the standard applies to a record of several lines."""
-    all_lines = data.splitlines(keepends=True) if len(firsts) else []
+    all_lines, next_line = _LINE.finditer(data), 1
     for first, span in zip(firsts.tolist(), spans.tolist(), strict=True):
-        lines = [line.decode() for line in all_lines[first - 1 : first - 1 + span]]
+        lines = [own[0].decode() for own in itertools.islice(all_lines, first - next_line, first + span - next_line)]
+        next_line = first + span
         try:
             cells = next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
         except csv.Error as error:
             raise BadFormatError(f"{path}, line {first}: {error}. Is a quote left open?") from None
         if all(line.count(delimiter) == len(cells) - 1 > 0 for line in lines):
             _LOG.warning("%s, line %d: a quoted cell holds what look like %d rows.", path, first, len(lines))
-
-
-def _without_late_quotes(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Arrow takes a quote after a space for a letter."""
-    return pc.replace_substring_regex(column, '^ +"(.*)" *$', r"\1")
 
 
 def _cells_in(text: str, delimiter: str) -> list[str]:

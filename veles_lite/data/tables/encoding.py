@@ -131,7 +131,7 @@ def write_features(encoded: Encoded, rows: slice, out: Values, *, fill: bool) ->
     """`out` holds zeros, and has a column for each feature. Unless it is to `fill` them, missing numbers stay NaN."""
     column, values = encoded.column, encoded.values[rows]
     if column.kind == "text":
-        codes, places = np.unique(values, return_inverse=True)
+        codes, places = np.unique(values.astype(int), return_inverse=True)
         out[:] = _bags_of_words(column, [encoded.texts[code] for code in codes.tolist()], out.dtype)[places]
         return
     if column.kind == "embedded":
@@ -157,7 +157,7 @@ def write_features(encoded: Encoded, rows: slice, out: Values, *, fill: bool) ->
 def _mark(out: Values, places: Values) -> None:
     """One-hot, where the place isn't negative."""
     (rows,) = (places >= 0).nonzero()
-    out[rows, places[rows]] = 1
+    out[rows, places[rows].astype(int)] = 1
 
 
 def _category_place(column: Column, cell: str) -> int:

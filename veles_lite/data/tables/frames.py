@@ -1,6 +1,7 @@
 """Tables in memory: frames of pandas, polars and Arrow, lists of dicts, and dicts of columns."""
 
 import itertools
+import math
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -13,7 +14,7 @@ from veles_lite.data.tables.columns import NUMBER_TYPES, cells_of
 from veles_lite.data.tables.sheet import Sheet
 from veles_lite.errors import BadFormatError
 
-# Up to so many cells, turning them all into Python's objects is quicker than asking pandas for its columns.
+# Up to so many cells, turning them all into Python's objects is quicker than asking a frame for its columns.
 _FEW_CELLS, _FEW_ROWS = 512, 1000
 
 
@@ -26,6 +27,8 @@ def frame_sheet(frame: Any, expected: Sequence[str] = (), name: str = "The table
     if isinstance(frame, list | tuple):
         keys = dict.fromkeys(itertools.chain(*frame))
         return _of_columns(name, [*keys], [[row.get(key) for row in frame] for key in keys])
+    if hasattr(frame, "to_dicts") and math.prod(frame.shape) <= _FEW_CELLS:
+        frame = frame.to_dict(as_series=False)
     names = [*(frame if hasattr(frame, "items") else frame.columns)]
     return _of_columns(name, names, [frame[key] for key in names])
 

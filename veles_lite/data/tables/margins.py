@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from veles_lite.array import Values
 from veles_lite.data.tables import dates
 from veles_lite.data.tables.cells import is_a_number, is_blank
 from veles_lite.data.tables.columns import Cells
@@ -126,23 +127,23 @@ def _word_for_totals(sheet: Sheet, row: int, known: Known) -> str:
 
 def _sums_without_a_word(sheet: Sheet, first: int, row: int, known: Known) -> bool:
     """As in another language: each number is a sum, and the other cells are blank or found nowhere else."""
-    verdicts = _verdicts(sheet, first, row, row, means=False)
-    if not next(verdicts, False) or not all(others := [*verdicts]):
-        return False
     words = [place for place, cell in zip(sheet.places.values(), sheet.row(row), strict=True) if not is_a_number(cell)]
     blanks = [place for place in words if is_blank(sheet.column(place).text(row))]
-    is_plain = bool(others and words) or bool(blanks)
-    return is_plain and all(place in blanks or _is_strange(sheet, place, row, known) for place in words)
+    if not words or not all(place in blanks or _is_strange(sheet, place, row, known) for place in words):
+        return False
+    numbers = len(sheet.places) - len(words)
+    return numbers >= (1 if blanks else 2) and all(_verdicts(sheet, first, row, row, means=False))
 
 
 def _verdicts(sheet: Sheet, first: int, end: int, row: int, *, means: bool) -> Iterator[bool]:
     """For each number in the row, whether it is the sum of its column from `first` to `end`, or else the mean."""
     for cells in map(sheet.column, sheet.places.values()):
-        if not is_a_number(cells.text(row)):
-            continue
-        above, value = cells.own_numbers[first:end], cells.own_numbers[row]
-        above = above[np.isfinite(above)]
-        if means:  # what a spreadsheet shows is rounded
-            yield bool(len(above)) and bool(np.isclose([above.sum(), above.mean()], value, rtol=5e-3).any())
-        else:
-            yield np.count_nonzero(above) >= _FEWEST_SUMMED and bool(value) and abs(above.sum() / value - 1) < 1e-6
+        if is_a_number(cells.text(row)):  # the decimal sign isn't known yet
+            yield any(_sums_up(cells.numbers(sign)[first:end], cells.numbers(sign)[row], means) for sign in ".,")
+
+
+def _sums_up(above: Values, value: float, means: bool) -> bool:
+    above = above[np.isfinite(above)]
+    if means:  # what a spreadsheet shows is rounded
+        return bool(len(above) and np.isclose([above.sum(), above.mean()], value, rtol=5e-3).any())
+    return bool(np.count_nonzero(above) >= _FEWEST_SUMMED and abs(above.sum() - value) < 1e-6 * abs(value))

@@ -63,6 +63,8 @@ class Sheet:
     delimiter = ","
     numbers: Callable[[Sequence[int]], Values | None] | None = None
     """If the source has a quick way: the columns at these places side by side, provided that they hold numbers."""
+    is_large = False
+    """Whether it keeps only the last column that was asked for in memory."""
     misfits: Sequence[Row] = ()
     """A file's rows that have another number of cells than the header."""
 
@@ -78,6 +80,8 @@ class Sheet:
 
     def column(self, place: int) -> Cells:
         if place not in self._columns:
+            if self.is_large:
+                self._columns.clear()
             self._columns[place] = self._read(place)
         return self._columns[place]
 
@@ -90,7 +94,7 @@ class Sheet:
 
     def take(self, rows: Values) -> Sheet:
         sheet = Sheet(self.name, self._given, self.lines[rows], lambda place: self.column(place).take(rows), self.line)
-        sheet.delimiter, sheet.misfits = self.delimiter, self.misfits
+        sheet.delimiter, sheet.misfits, sheet.is_large = self.delimiter, self.misfits, self.is_large
         return sheet
 
     def place(self, name: str) -> int:

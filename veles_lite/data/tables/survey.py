@@ -22,7 +22,7 @@ class Survey:
     def __init__(self, name: str, read: Callable[[], Cells]) -> None:
         self.name, self._read = name, read
 
-    @cached_property
+    @property
     def cells(self) -> Cells:
         return self._read()
 

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -143,9 +143,7 @@ class Table:
         """For training, where missing numbers stay NaN. Without `classes`, the label is a number."""
         self._encoder = Encoder(self.sheet, form.decimal, form.missing == "fill")
         y = self._encoder.values(self._label(form, classes), is_label=True)
-        x = self._features(
-            form, dict(enumerate(map(self._encoder.encoded, form.columns))), np.float64, None, fill=False
-        )
+        x = self._features(form, dict(enumerate(form.columns)), np.float64, None, fill=False)
         return RawSplit(Rows(x, dtype=np.float32), y, self.sheet.lines)
 
     def encode_for_a_model(
@@ -161,8 +159,7 @@ class Table:
             decimal = self.dialect.decimal or notation.decimal_sign_for_a_model(self.sheet, numbers, form.decimal)
             self._encoder = Encoder(self.sheet, decimal, (self.dialect.missing or form.missing) == "fill")
             y = self._encoder.values(*label, is_label=True) if label else None
-            encoded = {place: self._encoder.encoded(column) for place, column in columns.items()}
-            x = self._features(form, encoded, dtype, x, fill=True)
+            x = self._features(form, columns, dtype, x, fill=True)
             self.warn_of_gaps()
         return RawSplit(Rows(x) if isinstance(x, np.memmap) else x, y, self.sheet.lines)
 
@@ -199,7 +196,7 @@ class Table:
 
     def _has_thousands(self, column: Column) -> bool:
         cells = self.sheet.cells(column.name)
-        if not column.is_a_number or cells.plain:
+        if not column.is_a_number or (cells.plain and cells.plain.decimal != ","):
             return False
         return "," in cells.text(int(np.nan_to_num(np.abs(cells.own_numbers)).argmax()))
 
@@ -230,10 +227,16 @@ class Table:
         return x
 
     def _features(
-        self, form: TableFormat, encoded: Mapping[int, Encoded], dtype: DTypeLike, x: Values | None, *, fill: bool
+        self, form: TableFormat, columns: Mapping[int, Column], dtype: DTypeLike, x: Values | None, *, fill: bool
     ) -> Values:
         """Of the columns at these places. `x` may hold those of the others."""
-        shape = self.count, form.starts[-1]
+        shape, encoded = (self.count, form.starts[-1]), dict[int, Encoded]()
+
+        def values() -> Iterator[Values]:
+            for place, column in columns.items():
+                own = self._encoder.encoded(column)
+                encoded[place] = own._replace(values=np.zeros(0))
+                yield own.values
 
         def write(rows: slice, out: Values) -> Values:
             for place, own in encoded.items():
@@ -241,8 +244,11 @@ class Table:
             return out
 
         if _is_large(shape, dtype):
+            for place, own in zip(columns, spooled(values(), (len(columns), self.count), float), strict=True):
+                encoded[place] = encoded[place]._replace(values=own)
             pieces = (write(rows, np.zeros((len(self.sheet.lines[rows]), shape[1]), dtype)) for rows in chunks(shape))
             return spooled(pieces, shape, dtype)
+        encoded |= {place: self._encoder.encoded(column) for place, column in columns.items()}
         x = np.zeros(shape, dtype) if x is None else x
         for rows in _pieces(len(x), _TILE[0]):
             write(rows, x[rows])

@@ -18,6 +18,7 @@ rows = [{"a": n % 5, "y": n % 2} for n in range(40)]
 def workflow(rate=0.1):
     return Training(load_dataset(rows, label="y"), [FullyConnected(2)], SoftmaxCrossEntropy(), SGD(rate), epochs=1)
 (training := workflow()).fit(out="run")
+open("rows.csv", "w").write("a\\n1\\n"); training.predict("rows.csv")
 """
 # Something that needs it, for each.
 EXTRAS = {

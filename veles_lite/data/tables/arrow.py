@@ -22,7 +22,7 @@ _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 # A cast is slow to fail, so it is tried on so many cells first.
 _TRIED_FIRST = 64
 # Up to so many cells, Python is done before Arrow's kernels are set up.
-_MOST_ONE_BY_ONE = 1000
+_MOST_ONE_BY_ONE = 128
 
 
 class ArrowCells(Cells):

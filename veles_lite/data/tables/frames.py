@@ -52,18 +52,14 @@ def _of_columns(name: str, header: Sequence[Any], columns: Sequence[Any]) -> She
 
 
 def _side_by_side(columns: Sequence[Any], places: Sequence[int]) -> Values | None:
+    """If they are lists. One that holds anything but numbers becomes NaN."""
     chosen = [columns[place] for place in places]
-    if {*map(type, chosen)} == {list}:
-        are_numbers = {*map(type, itertools.chain(*chosen))} <= NUMBER_TYPES
-        values = np.array(chosen) if are_numbers else None
-    else:
-        are_numbers = all(re.match("u?int|float|double", str(_type_of(column)).lower()) for column in chosen)
-        values = np.array([cells_of(column).own_numbers for column in chosen]) if are_numbers else None
-    return values.T if values is not None and values.ndim == 2 and values.dtype.kind in "fiu" else None
-
-
-def _type_of(column: Any) -> object:
-    return column.dtype if hasattr(column, "dtype") else getattr(column, "type", None)
+    if {*map(type, chosen)} != {list}:
+        return None
+    if not {*map(type, itertools.chain(*chosen))} <= NUMBER_TYPES:
+        chosen = [own if {*map(type, own)} <= NUMBER_TYPES else [math.nan] * len(own) for own in chosen]
+    values = np.array(chosen)
+    return values.T if values.dtype.kind in "fiu" else None
 
 
 def _of_pandas(name: str, frame: Any) -> Sheet:

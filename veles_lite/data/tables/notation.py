@@ -35,6 +35,7 @@ def decimal_sign(sheet: Sheet, columns: Sequence[Column], usual: str) -> str:
 
 def decimal_sign_for_a_model(sheet: Sheet, columns: Sequence[Column], trained: str) -> str:
     """One that gives each cell the number which it has alone."""
+    columns = [column for column in columns if not isinstance(sheet.cells(column.name), Numbers)]
     shown = decimal_sign(sheet, columns, trained)
     for column in columns:
         # Semicolons part the cells where the comma is taken for decimals.

@@ -34,6 +34,8 @@ class _Header(NamedTuple):
     names: list[str]
     places: dict[str, int]
     repeated: frozenset[str]
+    as_written: dict[str, int]
+    """The places of the names that come once, which spares making their keys."""
 
 
 def column_key(name: str) -> str:
@@ -62,7 +64,7 @@ class Sheet:
 
     delimiter = ","
     numbers: Callable[[Sequence[int]], Values | None] | None = None
-    """If the source has a quick way: the columns at these places side by side, provided that they hold numbers."""
+    """If the source has a quick way: the columns at these places side by side, with NaN for what is no number."""
     is_large = False
     """Whether it keeps only the last column that was asked for in memory."""
     misfits: Sequence[Row] = ()
@@ -72,7 +74,7 @@ class Sheet:
         self, name: str, header: Iterable[str], lines: Values, read: Callable[[int], Cells], line: str = "line"
     ) -> None:
         self.name, self.lines, self.line, self._read, self._given = name, lines, line, read, (*header,)
-        self.header, self.places, self._repeated = _header(self._given)
+        self.header, self.places, self._repeated, self._as_written = _header(self._given)
         self._columns: dict[int, Cells] = {}
 
     def __len__(self) -> int:
@@ -104,7 +106,9 @@ class Sheet:
         return place
 
     def only_place(self, name: str) -> int:
-        if self._repeated and column_key(name) in self._repeated:
+        if name in self._as_written:
+            return self._as_written[name]
+        if column_key(name) in self._repeated:
             raise BadFormatError(f"{self.name}: two columns are named {name!r}. Rename one, or `ignore` them.")
         return self.place(name)
 
@@ -143,11 +147,14 @@ def _header(given: tuple[str, ...]) -> _Header:
     names = [*map(tidy, given)]
     keys = [*map(column_key, names)]
     places = {key: place for place, key in enumerate(keys) if names[place]}
-    return _Header(names, places, frozenset(key for key, count in Counter(keys).items() if count > 1 and key))
+    repeated = frozenset(key for key, count in Counter(keys).items() if count > 1 and key)
+    return _Header(
+        names, places, repeated, {names[place]: place for key, place in places.items() if key not in repeated}
+    )
 
 
 @functools.lru_cache(16)
-def _places(given: tuple[str, ...], names: tuple[str, ...]) -> Any:
+def _places(given: tuple[str, ...], names: tuple[str, ...]) -> list[int] | None:
     """None unless each name is there once."""
     header, keys = _header(given), [*map(column_key, names)]
     fits = header.places.keys() >= {*keys} and header.repeated.isdisjoint(keys)

@@ -150,8 +150,7 @@ class Table:
         self, form: TableFormat, classes: Sequence[str] | None, dtype: DTypeLike, *, labelled: bool
     ) -> RawSplit:
         """Each row gets the features that it would get alone."""
-        x, y = self._with_bare_numbers(form, dtype), None
-        places = range(len(form.columns)) if x is None else form.bare.others
+        (x, places), y = self._with_bare_numbers(form, dtype), None
         columns = {place: self._as_told(form.columns[place]) for place in places}
         label = [self._label(form, classes)] if labelled else []
         if x is None or columns or label:
@@ -208,23 +207,22 @@ class Table:
             return column
         return replace(column, day_first=self.dialect.day_first)
 
-    def _with_bare_numbers(self, form: TableFormat, dtype: DTypeLike) -> Values | None:
-        """Features with those of `form.bare` in place, if they come as numbers and none needs a second look."""
+    def _with_bare_numbers(self, form: TableFormat, dtype: DTypeLike) -> tuple[Values | None, Sequence[int]]:
+        """Features with those of `form.bare` in place, if they come as numbers, and the columns that are left to do."""
         shape, bare = (self.count, form.starts[-1]), form.bare
         if self.sheet.numbers is None or not bare.columns or _is_large(shape, dtype):
-            return None
+            return None, range(len(form.columns))
         places = self.sheet.only_places(form.names)
         if (values := self.sheet.numbers([places[own] for own in bare.columns] if bare.others else places)) is None:
-            return None
-        x, is_all = np.zeros(shape, dtype), len(bare.columns) == shape[1]
+            return None, range(len(form.columns))
+        x, is_all, odd = np.zeros(shape, dtype), len(bare.columns) == shape[1], set[int]()
         with np.errstate(over="ignore"):
             for rows, own in itertools.product(_pieces(len(x), _TILE[0]), _pieces(len(bare.columns), _TILE[1])):
                 tile = values[rows, own] if bare.origins is None else values[rows, own] - bare.origins[own]
-                tile = tile.astype(dtype, copy=False)
+                x[rows, own if is_all else bare.features[own]] = tile = tile.astype(dtype, copy=False)
                 if not float(np.maximum(tile.max(), -tile.min())) < NO_DATA / 2:
-                    return None
-                x[rows, own if is_all else bare.features[own]] = tile
-        return x
+                    odd.update(itertools.compress(bare.columns[own], ~(np.abs(tile).max(axis=0) < NO_DATA / 2)))
+        return x, sorted([*bare.others, *odd])
 
     def _features(
         self, form: TableFormat, columns: Mapping[int, Column], dtype: DTypeLike, x: Values | None, *, fill: bool

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from veles_lite.array import Array
 from veles_lite.compiler.products.cpu.tasks import correlation_launch, gradient_launches, gradient_parts, least_batch
 from veles_lite.compiler.products.cpu.tiles import (
+    L1_FLOATS,
     L2_FLOATS,
     best_shards,
     divisors,
@@ -32,9 +34,12 @@ _SLICE, _UNPACKED_CHUNK = 32, 48
 _MOST_UNPACKED_CHUNKS = 6
 # Each shard transforms the other operand again, which costs about as much as so many filters or channels.
 _TRANSFORMING = 16
-# A free batch and a small one are planned for as this one, and so share its kernel.
+# Small batches are planned for as this one, and so share its kernel.
 # From so many squares on, the last tile's waste doesn't count.
 _USUAL_BATCH, _MANY_SQUARES = 8, 128
+_CYCLES_TO_FETCH = 0.7
+"""For a float from main memory."""
+_LOW_TILE, _NEAR = 5, 1.06
 
 
 class _Squares(NamedTuple):
@@ -72,8 +77,9 @@ def correlation_cycles(target: Target, geometry: Correlation, source: Images, ep
 def correlate(
     target: Target, geometry: Correlation, source: Images, weights: Array, epilogue: Epilogue
 ) -> Iterator[Launch]:
-    squares = min(_cuts(geometry, epilogue), key=lambda squares: _tile(target, squares))
-    (_, tile, vectors), points = _tile(target, squares), squares.points
+    best_tile = partial(_tile_for_any_batch if is_free(geometry.batch, target.free) else _tile, target)
+    squares = min(_cuts(geometry, epilogue), key=best_tile)
+    (_, tile, vectors), points = best_tile(squares), squares.points
     packing = Packing.of(geometry, "yxcf", vectors * target.width)
     constants = squares.constants() | {"LANES": packing.lanes, "BLOCKS": packing.blocks}
     piece = round_up(geometry.channels, target.width)
@@ -182,13 +188,36 @@ def _tile(target: Target, squares: _Squares) -> tuple[float, int, int]:
     if not _is_packed(target, squares):
         packing = ceil_div(squares.total, _UNPACKED_CHUNK) * weights * 5 * squares.points
     for vectors, most in register_tiles(target, geometry.filters):
-        blocks = ceil_div(geometry.filters, vectors * target.width)
         for tile in range(1, min(most, squares.total) + 1):
-            multiplying = squares.points * (geometry.channels * step_cycles(tile, vectors) + 1.5 * tile * vectors + 10)
-            transforming = (
-                tile * squares.transform_cycles * (ceil_div(geometry.channels, target.width) + blocks * vectors)
-            )
             tiles = squares.total / tile if squares.total >= _MANY_SQUARES else ceil_div(squares.total, tile)
-            cycles = tiles * (blocks * multiplying + transforming) + packing
+            cycles = tiles * _tile_cycles(target, squares, tile, vectors) + packing
             options.append((cycles / geometry.batch, tile, vectors))
     return min(options)
+
+
+def _tile_for_any_batch(target: Target, squares: _Squares) -> tuple[float, int, int]:
+    """As `_tile`, for weights that were packed beforehand: the cycles of a lone sample, plus those of one in bulk."""
+    geometry, own = squares.geometry, math.prod(squares.grid)
+    weights = squares.points * geometry.channels * ceil_div(geometry.filters, target.width)
+    fetching = weights * target.width * _CYCLES_TO_FETCH if weights * target.width > L2_FLOATS else 0
+    options = []
+    for vectors, most in register_tiles(target, geometry.filters):
+        for tile in range(1, most + 1):
+            # A low tile waits for weights that have outgrown the first-level cache.
+            waits = tile < _LOW_TILE and geometry.channels * vectors * target.width > L1_FLOATS
+            cycles = _tile_cycles(target, squares, tile, vectors) * (_LOW_TILE / tile if waits else 1)
+            # For a lone sample, cores share out the blocks of filters, and an odd number leaves one of two idle.
+            blocks = ceil_div(geometry.filters, vectors * target.width)
+            idle = blocks % 2 / blocks if own <= _LEAST_CHUNK else 0
+            alone = math.hypot(ceil_div(own, tile) * cycles, fetching) * (1 + idle)
+            options.append((own / tile * cycles, alone, tile, vectors))
+    fastest = min(options)[0]
+    return min((bulk + alone, tile, vectors) for bulk, alone, tile, vectors in options if bulk <= _NEAR * fastest)
+
+
+def _tile_cycles(target: Target, squares: _Squares, tile: int, vectors: int) -> float:
+    """For so many squares and all filters."""
+    channels, blocks = squares.geometry.channels, ceil_div(squares.geometry.filters, vectors * target.width)
+    multiplying = squares.points * (channels * step_cycles(tile, vectors) + 1.5 * tile * vectors + 10)
+    transforming = tile * squares.transform_cycles * (ceil_div(channels, target.width) + blocks * vectors)
+    return blocks * multiplying + transforming

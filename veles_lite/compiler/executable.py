@@ -11,6 +11,7 @@ from functools import partial
 from veles_lite import limits
 from veles_lite.array import Array
 from veles_lite.compiler.attention_gradients import join_attention_gradients
+from veles_lite.compiler.borders import fold_borders
 from veles_lite.compiler.byte_products import multiply_bytes, pool_bytes
 from veles_lite.compiler.complex_numbers import split_complex, viewed_as
 from veles_lite.compiler.control.histories import keep_histories
@@ -122,7 +123,7 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
     elif fuse and any(isinstance(node.op, Constant) for node in graph.nodes):
         graph = simplify(fold_scales(graph), constants, options.free)
     if fuse and options.precision != "int8":
-        graph = narrow_to_slices(graph, options.free)
+        graph = narrow_to_slices(fold_borders(graph, options.free), options.free)
     if fuse and target is not None and target.shapes == "cpu" and options.precision == "float32":
         graph = excite_weights(graph, constants, options.free)
     if fuse and options.precision in ("float32", "float64") and not options.free:

@@ -2,7 +2,7 @@
 // See lanes.cl. The operands in TILES lie along the rows in memory, so a tile of each is loaded that way and turned.
 //
 // In CPU shapes a step is one tile, which is turned in registers. On a GPU a work-group turns one in local memory.
-// The COUNT tiles go down one STRIP of tiles after another, so that reads and writes each stay within a few pages.
+// In each of the PLANES, tiles go down one STRIP after another, so that reads and writes stay within a few pages.
 
 #define TILES_DOWN CEIL_DIV(ROWS, TALL)
 #define TILES_ACROSS CEIL_DIV(LENGTH, WIDE)
@@ -10,7 +10,7 @@
 #define COLUMN(from, stride, column) (from + min(left + (column), LENGTH - 1) * stride)
 
 #if CPU_SHAPES
-#define FOR_TILES(number) FOR_EACH(number, COUNT)
+#define FOR_TILES(number) FOR_EACH(number, PLANES * STRIPS * TILES_DOWN * STRIP)
 #define DECLARE_TILE(vector, suffix, name, from, stride) vector name[WIDE];
 #define LOAD_TILE(vector, suffix, name, from, stride)                                   \
   UNROLLED(i, WIDE) name[i] = load_row##suffix(COLUMN(from, stride, i), top, ROWS);     \

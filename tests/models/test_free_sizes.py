@@ -94,6 +94,8 @@ NETS = {
     "branches": ((5, 6), lambda: [u.Concat(u.FullyConnected(4), u.Tanh()), u.LayerNorm(), u.Softmax()]),
     "transformer": ((5, 16), lambda: [u.ClassToken(), u.TransformerBlock(heads=2), u.FirstStep()]),
     "views": ((5, 24), lambda: [Applied(split_heads)]),
+    "channels first": ((5, 7, 19), lambda: [Applied(lambda x: ops.tanh(ops.transpose(x, (0, 3, 1, 2))))]),
+    "a border": ((6, 6, 3), lambda: [Applied(lambda x: ops.pad(x, [(0, 0), (0, 1), (0, 1), (0, 0)])), u.Conv(5, 3, 2)]),
     "time first": ((4, 3), lambda: [Applied(lambda x: ops.swapaxes(ops.tanh(ops.swapaxes(x, 0, 1))[1:], 0, 1))]),
     "long sums": ((3000,), lambda: [Applied(lambda x: ops.stack([x.mean(1), ops.argmax(x, 1) * 1.0], 1))]),
     "sorts": (

@@ -10,6 +10,7 @@ from veles_lite.array import Array
 from veles_lite.compiler.expressions import Expression, vector_type
 from veles_lite.compiler.layouts import Layout
 from veles_lite.devices.device import Target
+from veles_lite.kernels.free_sizes import is_free
 from veles_lite.ops.graph import Value
 
 _GPU_SIDE, _SHORTEST_SIDE, _MOST_TILES, _MOST_WIDENING = 32, 8, 4, 4
@@ -34,7 +35,7 @@ def tile_shape(target: Target, tiling: Tiling) -> tuple[int, int]:
 
 def tiling_for(target: Target, length: int, layouts: Sequence[Layout]) -> Tiling | None:
     """If some operand lies across the kernel's lines of this length."""
-    if target.free or (target.shapes == "cpu" and target.width == 1):
+    if target.shapes == "cpu" and target.width == 1:
         return None
     tilings = [own for layout in layouts if (own := _tiling_of(target, layout)) and own.length == length]
     fits = target.shapes == "cpu" or len(tilings) * _MOST_TILE_BYTES <= target.local_memory
@@ -46,6 +47,8 @@ def _tiling_of(target: Target, layout: Layout) -> Tiling | None:
     if layout.below or 1 not in strides[:-1] or abs(strides[-1]) <= 1:
         return None
     rows, *middle, length = (dim.size for dim in layout.dims[strides.index(1) :])
+    if any(is_free(size, target.free) for size in (rows, *middle, length, strides[-1])):
+        return None
     fills_a_wide_tile = target.shapes == "gpu" and length >= _GPU_SIDE * _MOST_WIDENING
     return Tiling(rows, math.prod(middle), length) if min(rows, length) >= _SHORTEST_SIDE or fills_a_wide_tile else None
 
@@ -65,6 +68,6 @@ class TiledExpression(Expression):
         if value not in self._in_memory or _tiling_of(self._target, layout) != self.tiling:
             return super()._load(value, layout)
         array, vector, name = self._array_of(value), vector_type(value.dtype), f"tile{len(self.tiles)}"
-        corner = f"{self.pointer(array, value.dtype)} + ({layout.address('corner', self.length)})"
+        corner = f"{self.pointer(array, value.dtype)} + ({layout.address('corner', self.length, self._target.free)})"
         self.tiles.append(f"X({vector}, {self._suffix(array)}, {name}, {corner}, {layout.dims[-1].stride})")
         return self._variable(vector, f"FROM_TILE({name})")

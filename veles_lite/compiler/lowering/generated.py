@@ -238,10 +238,11 @@ def _place_of_change(site: Site, stores: Sequence[_Store]) -> Value | None:
 def _in_tiles(target: Target, code: TiledExpression, size: int, vectors: int) -> GeneratedLaunch:
     (rows, middle, length), (tall, wide) = code.tiling, tile_shape(target, code.tiling)
     strip = min(ceil_div(length, wide), _TILES_IN_A_STRIP) if target.shapes == "cpu" else 1
-    tiles = size // (rows * length) * ceil_div(rows, tall) * round_up(ceil_div(length, wide), strip)
+    planes = size // (rows * length)
+    tiles = planes * ceil_div(rows, tall) * round_up(ceil_div(length, wide), strip)
     grid = spread(target, tiles, least=8) if target.shapes == "cpu" else Grid(tiles, group_size(target, 256))
     constants = {"ROWS": rows, "MIDDLE": middle, "LENGTH": length, "TALL": tall, "WIDE": wide, "STRIP": strip}
-    return launch_of("tile", code, grid, vectors, {"COUNT": tiles}, **constants, **{"TILES(X)": " ".join(code.tiles)})
+    return launch_of("tile", code, grid, vectors, {"PLANES": planes}, **constants, **{"TILES(X)": " ".join(code.tiles)})
 
 
 def gpu_span(target: Target, length: int, size: int) -> int:

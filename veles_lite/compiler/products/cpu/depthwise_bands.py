@@ -10,13 +10,14 @@ from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Epilogue, Producer
 from veles_lite.compiler.products.packing import Packing
 from veles_lite.devices.device import Target
-from veles_lite.kernels.launch import Launch, ceil_div
+from veles_lite.kernels.launch import Launch, ceil_div, round_up
+from veles_lite.ops.window import Axis
 
 _LONGEST_TILE = 14
 _CONFLICTING_CHANNELS, _WAYS = 512, 8
 """Pixels that lie a multiple of so many floats apart compete for the ways of a cache set or two."""
-_ROWS_FOR_EACH_OF_THE_HALO = 6
-"""A band makes its neighbours' nearest source rows again, which counts little if it has so many more of its own."""
+_FEWEST_OWN_ROWS, _MOST_OWN_ROWS, _CHANNELS_PER_OWN_ROW = 6, 24, 8
+"""For each row of a band's halo."""
 
 
 class Expansion(NamedTuple):
@@ -38,7 +39,7 @@ def correlate(
     """With an `expansion`, the source is that one's."""
     y, x, filters = geometry.y, geometry.x, geometry.groups
     channels = expansion.geometry.channels if expansion else 1
-    tile_pixels, vectors = _tile(target, x.source, channels, filters)
+    tile_pixels, vectors = _tile(target, geometry, channels)
     lanes, panels = vectors * target.width, None
     if expansion:
         packing = Packing.of(expansion.geometry, "yxcf", lanes)
@@ -74,24 +75,36 @@ def correlate(
     )
 
 
-def _tile(target: Target, columns: int, channels: int, filters: int) -> tuple[int, int]:
+def _tile(target: Target, geometry: Correlation, channels: int) -> tuple[int, int]:
     """The pixels and the vectors of the fastest register tile."""
     longest = _WAYS if channels % _CONFLICTING_CHANNELS == 0 else _LONGEST_TILE
-    _, pixels, vectors = min(
-        (ceil_div(filters, vectors * target.width) * ceil_div(columns, own) * step_cycles(own, vectors), own, vectors)
-        for vectors, most in register_tiles(target, filters)
-        for own in range(1, min(columns, most, longest) + 1)
-    )
-    return pixels, vectors
+    columns, options = geometry.x.source, []
+    for vectors, most in register_tiles(target, geometry.groups):
+        panels = ceil_div(geometry.groups, vectors * target.width)
+        if geometry.y.source < 2 * _own_rows(geometry, channels):  # the cores share out panels, and may get unlike many
+            panels = round_up(panels, 2)
+        for pixels in range(1, min(columns, most, longest) + 1):
+            options.append((panels * ceil_div(columns, pixels) * step_cycles(pixels, vectors), pixels, vectors))
+    return min(options)[1:]
+
+
+def _halo(y: Axis) -> int:
+    """The source rows that two neighbouring bands both make."""
+    return max(0, y.reach + 1 - y.stride)
+
+
+def _own_rows(geometry: Correlation, channels: int) -> int:
+    """The source rows that a band needs for its halo to count little."""
+    for_each = min(max(_FEWEST_OWN_ROWS, channels // _CHANNELS_PER_OWN_ROW), _MOST_OWN_ROWS)
+    return for_each * max(1, _halo(geometry.y))
 
 
 def _band(target: Target, geometry: Correlation, channels: int, panels: int) -> int:
     """How many target rows a task takes. No sum depends on that."""
     y, samples = geometry.y, least_batch(target, geometry)
-    halo = max(0, y.reach + 1 - y.stride)
-    lowest = ceil_div(_ROWS_FOR_EACH_OF_THE_HALO * max(1, halo), y.stride)
+    lowest = ceil_div(_own_rows(geometry, channels), y.stride)
     # All panels read a band's source, which should stay in the second-level cache.
-    highest = max(lowest, L2_FLOATS // 2 // (y.stride * geometry.x.source * channels))
+    highest = max(2 * lowest, L2_FLOATS // 2 // (y.stride * geometry.x.source * channels))
     fewest = ceil_div(y.target, highest)
     # Where it costs little, the cores share out the rows, as they do in the products before and after.
     bands = ceil_div(samples * fewest, target.cores) * target.cores // samples
@@ -100,6 +113,6 @@ def _band(target: Target, geometry: Correlation, channels: int, panels: int) -> 
 
     def cost(band: int) -> int:
         tasks = samples * ceil_div(y.target, band) * panels
-        return ceil_div(tasks, target.cores) * min(y.source, band * y.stride + halo)
+        return ceil_div(tasks, target.cores) * min(y.source, band * y.stride + _halo(y))
 
     return min(range(ceil_div(y.target, fewest), 0, -1), key=cost)

@@ -17,7 +17,7 @@ from veles_lite.kernels.free_sizes import is_free, require_fixed
 from veles_lite.kernels.launch import Launch, ceil_div, floor_power_of_two, round_up, spread
 from veles_lite.ops.products import MatMul
 
-_MANY_ROWS = 840
+_MANY_ROWS, _HIGHEST_BAND = 840, 256
 _TALLEST = 8
 """Rows that lie a power of two apart compete for one cache set, which holds 8 lines or more."""
 _CORES_FOR_TOTALS, _ROWS_FOR_TOTALS = 32, 64
@@ -113,7 +113,7 @@ def _in_tiles(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, o
     # Each band stages the panels anew, so bands are as tall as keeping the cores busy allows.
     cores, least = (_CORES_FOR_TOTALS, _ROWS_FOR_TOTALS) if epilogue.totals else (target.cores, 1)
     per_core = ceil_div(rows, ceil_div(cores, panels * problems))
-    band = even_bands(rows, min(256, max(least, per_core)), tile_rows)
+    band = even_bands(rows, min(_HIGHEST_BAND, max(least, per_core)), tile_rows)
     epilogue.cut_into(ceil_div(rows, band))
     is_sliced = k_size > piece or is_free(left.columns, free)
     bands, floats = problems * ceil_div(rows, band), (piece + (band if is_sliced else tile_rows)) * lanes
@@ -142,7 +142,7 @@ def _in_tiles(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, o
     if packed and any_rows:
         _share_among_layers(target, constants, sizes)
     if packed and any_rows and not epilogue.totals:
-        sizes["ROWS_TO_SHARE"] = _rows_to_share(target, k_size * columns, panels, tile_rows, band)
+        sizes["ROWS_TO_SHARE"] = _rows_to_share(target, k_size * columns, panels)
         bands = max(bands, min(target.cores, rows // sizes["ROWS_TO_SHARE"]))
     scratch = round_up(block * (floats + 16), 16)
     if is_long:
@@ -161,11 +161,11 @@ def _in_tiles(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, o
     )
 
 
-def _rows_to_share(target: Target, weights: int, panels: int, tile_rows: int, band: int) -> int:
+def _rows_to_share(target: Target, weights: int, panels: int) -> int:
     """From so many rows for each, the cores share out the rows. With fewer, they share out the panels."""
     if 8 * (-panels % target.cores) > panels:  # which would leave cores idle
-        return tile_rows
-    return _FEWEST_OWN_ROWS if weights <= L2_FLOATS else band
+        return _TALLEST
+    return _FEWEST_OWN_ROWS if weights <= L2_FLOATS else _HIGHEST_BAND
 
 
 def _share_among_layers(target: Target, constants: dict[str, Any], sizes: dict[str, int]) -> None:

@@ -12,6 +12,7 @@ from veles_lite.compiler.graph import Graph
 from veles_lite.kernels.free_sizes import Markers, is_free
 from veles_lite.ops.convolution import Conv
 from veles_lite.ops.graph import Node, Value, emit
+from veles_lite.ops.pending import transposed
 from veles_lite.ops.slicing import Assemble
 from veles_lite.ops.views import Transpose
 from veles_lite.ops.window import Axis, Window
@@ -48,8 +49,8 @@ def _inside(window: Window, padded: Value) -> tuple[Window, Value] | None:
     y, x = _over(window.y, rows), _over(window.x, columns)
     if y is None or x is None:
         return None
-    (images,), shape = assembly.inputs, (len(samples), y.source, x.source, len(channels))
-    return Window(y, x), emit(view, [images], shape, images.dtype) if view else images
+    (images,) = assembly.inputs
+    return Window(y, x), transposed(images, view.axes) if view else images
 
 
 def _over(axis: Axis, cells: range) -> Axis | None:

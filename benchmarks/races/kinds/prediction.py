@@ -17,11 +17,13 @@ from benchmarks.races.model_files import (
 )
 from benchmarks.races.predictions import IMAGES, TEXTS, drawn_images, drawn_texts, embedding, pytorch
 from benchmarks.races.processes import token_feed
-from benchmarks.races.race import Draw, Lineup, race, require
+from benchmarks.races.race import Draw, Lineup, Target, race, require
 from veles_lite.units import load_model
 
+FLOOR = Target(1.05)
 
-@race(texts=TEXTS)
+
+@race(FLOOR, texts=TEXTS)
 def minilm(draw: Draw, texts: str) -> Lineup:
     inputs, job = drawn_texts(draw, texts)
     embed = embedding(inputs)
@@ -30,7 +32,7 @@ def minilm(draw: Draw, texts: str) -> Lineup:
     return Lineup(f"By name, {job}", partial(load_model(available(MINILM), "cpu").predict, inputs), rivals)
 
 
-@race(file=["float32", "int8"])
+@race(FLOOR, file=["float32", "int8"])
 def minilm_onnx_(draw: Draw, file: str) -> Lineup:
     ids = draw.random.integers(1000, 20_000, (draw.near(8), draw.near(64)))
     path, feed = minilm_onnx("model" if file == "float32" else "model_quantized"), token_feed(ids)
@@ -39,14 +41,14 @@ def minilm_onnx_(draw: Draw, file: str) -> Lineup:
     return Lineup(f"{len(ids)} × {ids.shape[1]} tokens", ours, rivals, tolerance=1e-4 if file == "float32" else 0.2)
 
 
-@race(model=IMAGE_MODELS)
+@race(FLOOR, model=IMAGE_MODELS)
 def by_name(draw: Draw, model: str) -> Lineup:
     x, job = drawn_images(draw, "one")
     ours = partial(load_model(available(IMAGE_MODELS[model]), "cpu").predict, x.transpose(0, 2, 3, 1).copy())
     return Lineup(job, ours, peers.runtimes(image_net(model), {"x": x}, peers.ALL_CORES), tolerance=1e-3)
 
 
-@race(net=["resnet18", "mobilenetv2", "efficientnet"], images=IMAGES)
+@race(FLOOR, net=["resnet18", "mobilenetv2", "efficientnet"], images=IMAGES)
 def onnx(draw: Draw, net: str, images: str) -> Lineup:
     (x, job), file = drawn_images(draw, images), image_net(net)
     rivals = peers.runtimes(file, {"x": x}, peers.ALL_CORES)
@@ -55,14 +57,14 @@ def onnx(draw: Draw, net: str, images: str) -> Lineup:
     return Lineup(job, partial(load_model(file, "cpu").predict, x), rivals, tolerance=1e-3)
 
 
-@race(images=IMAGES)
+@race(FLOOR, images=IMAGES)
 def quantized_resnet18(draw: Draw, images: str) -> Lineup:
     (x, job), file = drawn_images(draw, images), resnet18_quantized()
     rivals = peers.runtimes(file, {"x": x}, peers.ALL_CORES)
     return Lineup(job, partial(load_model(file, "cpu").predict, x), rivals, tolerance=0.1)
 
 
-@race(samples=["one", "batch"])
+@race(FLOOR, samples=["one", "batch"])
 def bilstm_onnx(draw: Draw, samples: str) -> Lineup:
     require("torch", "onnx")
     import torch

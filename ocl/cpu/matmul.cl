@@ -9,6 +9,7 @@
 // If PACKED, `right` is (PANELS, K_SIZE, LANES) already. It then comes from main memory, a panel a task,
 // and each of a band's tiles prefetches a part of the slice that is likely to come next.
 // If IN_PLACE, one tile holds all rows, so staging would gain nothing: it streams a slice's few rows where they lie.
+// BY_PANELS, few tiles meet large weights: a panel is staged for the first-level cache, and its tiles prefetch the next.
 // IN_PARTS, the problems are the parts of one product's WHOLE_K, of which the last is shorter. See matmul_parts.cl.
 // With ANY_ROWS, the last tile may have fewer rows than it has room for. Otherwise there are at least TILE_ROWS.
 
@@ -31,8 +32,16 @@
 #else
 #define OWN_K LIVE_K
 #endif
+#ifndef BY_PANELS
+#define BY_PANELS 0
+#endif
 #ifndef RUN
 #define RUN 0
+#endif
+#if BY_PANELS
+#define FOR_TILES(t, p) ROLLED(p, panels) ROLLED(t, tiles)
+#else
+#define FOR_TILES(t, p) ROLLED(t, tiles) ROLLED(p, panels)
 #endif
 // With each step's place to look up, an unrolled loop would spill the tile.
 #if RAGGED_K
@@ -92,6 +101,7 @@ FUNCTION void sum_tile(GLOBAL const float* left, GLOBAL const float* panel, GLOB
       column[v] = IN_PLACE ? load_columns(panel, first_column + v * WIDTH) : load(panel + v * WIDTH);
     if (PACKED) UNROLLED(line, height == TILE_ROWS && ANY_ROWS ? 1 : CEIL_DIV(LANES, 16))
       prefetch(coming + (long)k * ahead + 16 * line, 1);
+    if (BY_PANELS) prefetch(coming + (long)k * RIGHT_K_STEP, 1);
     FOR_ROWS(i) {
       const float value = ANY_ROWS ? rows[i][along] : rows[0][along + i * LEFT_ROW_STEP];
       UNROLLED(v, TILE_VECTORS) tile[i][v] = multiply_add(tile[i][v], value, column[v]);
@@ -144,8 +154,9 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
     if (top < end) ROLLED(slice, max(1, CEIL_DIV(k_size, SLICE))) {
       const int first = slice * SLICE, count = min(SLICE, k_size - first);
       const bool goes_on = RUN ? slice % max(1, RUN) : slice;
-      if (!PACKED && !IN_PLACE) stage_block(block, right, live, first_panel * LANES, panels, first, count, k_size);
-      ROLLED(t, tiles) ROLLED(p, panels) {
+      if (!PACKED && !IN_PLACE && !BY_PANELS)
+        stage_block(block, right, live, first_panel * LANES, panels, first, count, k_size);
+      FOR_TILES(t, p) {
         // Unless ANY_ROWS, the last tile moves up to stay inside `left`, and delivers only its new rows.
         const int row = top + t * TILE_ROWS, start = ANY_ROWS ? row : min(row, ROWS - TILE_ROWS);
         const int first_column = (first_panel + p) * LANES;
@@ -154,6 +165,12 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
         GLOBAL float* sums = all_sums + (K_SIZE > SLICE ? t * BLOCK + p : 0) * TILE_ROWS * LANES;
         const int next = first + count < k_size ? count : (first_panel + 1 < PANELS ? 1 : -first_panel) * K_SIZE - first;
         GLOBAL const float* coming = panel + next * LANES + t * SLICE * ahead;
+        if (BY_PANELS) {
+          if (!t) stage_block(block, right, live, first_column, 1, first, count, k_size);
+          panel = block;
+          coming = right + (p + 1 < panels ? first : first + count) * RIGHT_K_STEP;
+          coming += (first_panel + (p + 1) % panels) * LANES + min(16 * t, LANES - 1);
+        }
         // Against a narrow `right`, the time goes into fetching `left`.
         if (ANY_ROWS && !RAGGED_ROWS && LEFT_K_STEP == 1 && PANELS == 1 && K_SIZE <= SLICE)
           ROLLED(line, CEIL_DIV(K_SIZE, 16)) UNROLLED(i, TILE_ROWS)

@@ -19,8 +19,8 @@ from veles_lite.ops.graph import Value
 from veles_lite.ops.masks import masked
 from veles_lite.ops.reductions import mean
 from veles_lite.transforms.tracing import Trace, untraced
+from veles_lite.units.batches.gradient_parts import store_in_parts
 from veles_lite.units.batches.gradients import add_term, register_writer
-from veles_lite.units.batches.row_gradients import store_by_rows
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.holdings import is_a_layer, output_of, tensors
 from veles_lite.units.layers.tracer import Tracer
@@ -64,8 +64,8 @@ class Backward(TracedUnit):
         """Whether it is there only in case somebody calls `backward`."""
         self.refusal = ""
         """On standby: why the layer's last call has no backward pass."""
-        self.by_rows: list[Tensor] = []
-        """The parameters whose optimizer takes a gradient as its rows, if it has few."""
+        self.in_parts: list[Tensor] = []
+        """The parameters whose optimizer takes a gradient in small parts, if it has such."""
         self._work.backward = self
 
     def stand_by(self) -> None:
@@ -90,7 +90,7 @@ class Backward(TracedUnit):
         for tensor in tensors(layer):
             tensor.gradient_writers.pop(self, None)  # the layer may have been frozen since
         register_writer(self, self._work.gradient_arrays() if output.gradient.allocated else ())
-        self._trained, self.by_rows = tensors(layer, trained=True), []
+        self._trained, self.in_parts = tensors(layer, trained=True), []
 
     def trace_firing(self, trace: Trace, training: bool) -> None:
         (tracer, parts), output, added = trace.notes[self.layer], output_of(self.layer), self._work.added_losses
@@ -111,7 +111,7 @@ class Backward(TracedUnit):
             weighed = added[name].gradient_writers  # by a loss, which knows the samples' weights
             seeds.append(seed_of(trace, loss, added[name].gradient) if weighed else (mean(loss), ones(())))
         with untraced():
-            wanted, by_rows = self._work.gradient_arrays(self.on_standby), self.by_rows
+            wanted, in_parts = self._work.gradient_arrays(self.on_standby), self.in_parts
         try:
             terms, refusal = backward_terms(tracer, seeds, wanted), ""
         except NoGradientError as error:
@@ -122,8 +122,8 @@ class Backward(TracedUnit):
             trace.on_entry(partial(setattr, self, "refusal", refusal))
         for array, term in terms.items():
             add_term(trace, self, array, wanted[array], term)
-        for tensor in by_rows:
-            store_by_rows(trace, tensor.gradient)
+        for tensor in in_parts:
+            store_in_parts(trace, tensor.gradient)
         for tensor in (tensor for tensor in results if len(tensor.gradient_writers) > 1):
             trace.before_region(tensor.gradient_terms.clear)
 

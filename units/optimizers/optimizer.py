@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from veles_lite import ops, settings
 from veles_lite.array import Array, Values
 from veles_lite.compiler.planned import PlannedArray
+from veles_lite.compiler.product_updates import LEAST_MATRIX
 from veles_lite.compiler.row_updates import LEAST_TABLE
 from veles_lite.compiler.sealing import LEAST_MOMENT, sealed
 from veles_lite.errors import BadFormatError, GraphError, blame, shape_text
@@ -22,8 +23,8 @@ from veles_lite.ops import Value
 from veles_lite.ops.norms import sum_of_squares
 from veles_lite.transforms.places import is_ours
 from veles_lite.transforms.tracing import Trace, current_trace, untraced
+from veles_lite.units.batches.gradient_parts import load_gradient
 from veles_lite.units.batches.gradients import writers_beside
-from veles_lite.units.batches.row_gradients import load_gradient
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.layer import Layer
@@ -197,22 +198,22 @@ class Optimizer(TracedUnit):
         self._require_what_the_schedule_needs()
         settings.number("weight_decay", self.weight_decay)
         self._moments = {tensor: [] for tensor in self._trained}
-        self._ask_for_rows()
+        self._ask_for_parts()
         self.start_over()
 
-    def _ask_for_rows(self) -> None:
+    def _ask_for_parts(self) -> None:
         """Of large gradients that come straight from the backward pass. A unit in between may want them whole."""
         unbroken: list[Unit] = [self]
         while len(sources := [*wiring(unbroken[-1]).sources]) == 1 and isinstance(sources[0], Backward | Optimizer):
             unbroken += sources
-        self._by_rows: list[Tensor] = []
+        self._in_parts: list[Tensor] = []
         for tensor in self._trained:
             writers = writers_beside(self, tensor)
-            if tensor.size < LEAST_TABLE or tensor.gradient.kept or not writers:
+            if tensor.size < min(LEAST_TABLE, LEAST_MATRIX) or tensor.gradient.kept or not writers:
                 continue
             if isinstance(last := writers[-1], Backward) and last in unbroken:
-                last.by_rows.append(tensor)
-                self._by_rows.append(tensor)
+                last.in_parts.append(tensor)
+                self._in_parts.append(tensor)
 
     def listed_tensors(self) -> list[object]:
         """A layer or a network among `parameters` stands for what it trains by now."""
@@ -303,9 +304,9 @@ class Optimizer(TracedUnit):
                     f"{layer} was frozen or unfrozen after its workflow was initialized. Call fit or initialize again. "
                     "To hold a layer still for a part of a run, use tune(rate_factor=0)."
                 )
-        by_rows = {*self._by_rows}
+        in_parts = {*self._in_parts}
         gradients: dict[Array, Value] = {
-            tensor: load_gradient(trace, tensor.gradient) if tensor in by_rows else trace.load(tensor.gradient)
+            tensor: load_gradient(trace, tensor.gradient) if tensor in in_parts else trace.load(tensor.gradient)
             for tensor in self._trained
         }
         trainers: dict[Array, list[Layer]] = {

@@ -36,6 +36,7 @@ from veles_lite.compiler.narrowing import narrow_to_slices
 from veles_lite.compiler.options import Options
 from veles_lite.compiler.pooled import sink_unpools
 from veles_lite.compiler.producers import join_producers
+from veles_lite.compiler.product_updates import can_update_in_products, update_in_products
 from veles_lite.compiler.quantization import quantize
 from veles_lite.compiler.reference import GroupsReference
 from veles_lite.compiler.rounding import round_to_bfloat16, round_to_tf32
@@ -145,6 +146,8 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
         graph = graph if target is None else simplify(graph, constants, options.free)
     if fuse and target is not None and target.shapes == "cpu" and any(type(node.op) is Conv for node in graph.nodes):
         graph = fold_weight_orders(graph)
+    if can_update_in_products(options):
+        graph = update_in_products(graph)
     return graph
 
 

@@ -39,11 +39,11 @@ class Graph:
             return self
         return self.rewritten(unmarked_copy)
 
-    def rewritten(self, rule: Rule) -> Graph:
-        """The nodes that the rule makes belong to the scope of the node that they replace."""
+    def rewritten(self, rule: Rule, order: Sequence[Node] = ()) -> Graph:
+        """The nodes that the rule makes belong to the scope of the node that they replace, in any given `order`."""
         new: dict[Value, Value] = {}
         stores = []
-        for node in self.nodes:
+        for node in order or self.nodes:
             inputs = [new[value] for value in node.inputs]
             with scoped(node.scope):
                 if isinstance(node.op, Store):

@@ -10,6 +10,7 @@ from enum import Enum, auto
 from veles_lite.compiler.graph import Graph, unshaped
 from veles_lite.compiler.layouts import Layout, Path, path_to
 from veles_lite.compiler.patterns import kernel_type, operands, pools_its_target, reduction_space
+from veles_lite.compiler.product_updates import Copy
 from veles_lite.compiler.regions import can_read_through, inputs_along, is_placed, region_of, share_of
 from veles_lite.compiler.sealing import is_seal_between, is_sealed
 from veles_lite.ops.convolution import Conv
@@ -93,7 +94,7 @@ def pooled_products(graph: Graph) -> dict[Node, Node]:
 def choose_roots(graph: Graph, pooled: Mapping[Node, Node], fuse: bool, fixed_sizes: bool) -> set[Value]:
     """The values of inlinable nodes that are computed once, into memory."""
     # A value is rounded in order to be stored.
-    roots = {node.outputs[0] for node in graph.nodes if node.op == ROUND_TO_BFLOAT16}
+    roots = {node.outputs[0] for node in graph.nodes if node.op == ROUND_TO_BFLOAT16 or isinstance(node.op, Copy)}
     for node in graph.nodes:
         if isinstance(node.op, Assemble):
             if not (fuse and fixed_sizes) or node.scope.on_host or len(node.inputs) > MOST_PARTS:

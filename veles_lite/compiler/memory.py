@@ -14,6 +14,7 @@ from veles_lite.compiler.fusion import SMALL_BYTES, Fusion, Group
 from veles_lite.compiler.graph import Graph, unshaped
 from veles_lite.compiler.patterns import float_operands
 from veles_lite.compiler.row_updates import StoreRows
+from veles_lite.compiler.sealing import is_sealed
 from veles_lite.kernels.launch import Launch, ceil_div
 from veles_lite.kernels.number_types import BFLOAT16_BITS
 from veles_lite.ops.graph import Node, Value, scoped
@@ -110,7 +111,10 @@ class BufferAssignment:
                 self.groups.append(group)
                 continue
             old = [(at, v) for at, v in old if v not in self._arrays]
-            free = value in made and value not in self._arrays
+            # A value of an earlier region mustn't show in the array before this one runs.
+            free = (
+                value in made and value not in self._arrays and groups[made[value]].scope.region == group.scope.region
+            )
             if store.array in patched:  # the value wouldn't last there
                 free = free and last_read[value] == place and value not in labelled
             if free and all(at < made[value] or _overwrites_safely(groups[at], v, value) for at, v in old):
@@ -154,9 +158,10 @@ def _narrow_values(groups: Sequence[Group], fuse: bool, on_cpu: bool) -> set[Val
 
 
 def _overwrites_safely(group: Group, old: Value, new: Value) -> bool:
-    """A generated kernel loads each entry before it stores that entry."""
+    """Generated statements load each entry before they store that entry."""
     same_index = group.inputs[old] == {()} and new.size == old.size == group.size
-    return new in group.results and (group.scope.on_host or (group.anchor is None and same_index))
+    is_generated = group.anchor is None or (group.takes_an_epilogue and is_sealed(group.scope))
+    return new in group.results and (group.scope.on_host or (is_generated and same_index))
 
 
 @dataclass

@@ -42,7 +42,7 @@ class Rows(NamedTuple):
     entries: Value
     indices: Value
 
-    def scattered(self, shape: tuple[int, ...]) -> Value:
+    def whole(self, shape: tuple[int, ...]) -> Value:
         entries = with_shape(self.entries, (len(self.indices), *shape[1:]))
         return emit(ScatterAdd(0, False, shape), [entries, self.indices], shape)
 
@@ -94,7 +94,7 @@ def update_by_rows(graph: Graph) -> Graph:
             return None
         (table,) = copied(node, inputs)
         rows = _distinct(rows_of(table), len(table))
-        summed[table := rows.scattered(table.shape)] = rows
+        summed[table := rows.whole(table.shape)] = rows
         return [table]
 
     graph = graph.rewritten(sum_by_rows)
@@ -126,7 +126,7 @@ def _distinct(rows: Rows, length: int) -> Rows:
     slots = where(is_inside, searchsorted(in_order, indices), count)
     before = concatenate([in_order[:1], in_order[:-1]]) if count > 1 else in_order
     is_first = (places == 0) | (in_order != before)
-    return Rows(Rows(rows.entries, slots).scattered(rows.entries.shape), where(is_first, in_order, length))
+    return Rows(Rows(rows.entries, slots).whole(rows.entries.shape), where(is_first, in_order, length))
 
 
 class _Update:

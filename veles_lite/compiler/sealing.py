@@ -1,6 +1,6 @@
 """Stretches of a graph whose nodes fuse only with each other, and do so even where fusion is off.
 
-An optimizer's step is one. In the epilogue of a gradient's product, it could neither update in place nor be merged.
+An optimizer's step is one, so that it updates in place and merges into few launches. See also product_updates.py.
 """
 
 from contextlib import AbstractContextManager

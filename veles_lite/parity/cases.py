@@ -244,6 +244,7 @@ CASES = [
     layer("product", (3, 7), lambda: Merge(Tanh(), Sinusoid(), Identity(), mode="product")),
     layer("shortcut", (3, 5), lambda: Residual(FullyConnected(5), shortcut=Tanh())),
     layer("shared weights", (3, 5), shared_weights),
+    Case("large step", lambda: FusedLayers([FullyConnected(229)], optimizer=SGD(0.5, 0.5)), {"input": (9, 291)}),
     network("norm, sum, activations", (3, 19), lambda: [Residual(BatchNorm(), Gelu(), BatchNorm().freeze()), Gelu()]),
     network("unequal lengths", (3, 7, 2), lambda: [MaxPooling(2, 2, 1), BatchNorm(), GRU(3, reverse=True)], 4, 7, 1),
     network("ends", (3, 4, 2), lambda: [Concat(LSTM(3, "last"), GlobalAvgPooling(), GlobalMaxPooling())], 4, 1, 2),

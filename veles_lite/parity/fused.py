@@ -14,10 +14,11 @@ from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.pooling import SelectingPooling
 from veles_lite.units.losses.elementwise import MeanSquaredError
 from veles_lite.units.networks.network import LayerLike, Network
+from veles_lite.units.optimizers.optimizer import Optimizer
 
 
 class FusedLayers(Workflow):
-    """Runs `input` forward through the layers and a squared error, and backward again.
+    """Runs `input` forward through the layers and a squared error, and backward again, and then an optimizer.
 
     The weights are small integers. With such an input every sum is exact, so all backends meet the same ties.
     """
@@ -25,7 +26,14 @@ class FusedLayers(Workflow):
     input: Array
     lengths: Array | None = None
 
-    def __init__(self, layers: Sequence[LayerLike], fuse: bool = True, *, whole_weights: bool = True) -> None:
+    def __init__(
+        self,
+        layers: Sequence[LayerLike],
+        fuse: bool = True,
+        *,
+        whole_weights: bool = True,
+        optimizer: Optimizer | None = None,
+    ) -> None:
         super().__init__()
         network, self.fuse, self._whole_weights = Network(), fuse, whole_weights
         network.add(layers, None)
@@ -35,6 +43,8 @@ class FusedLayers(Workflow):
         last = self._loss.link_from(last).link_attrs(last, ("input", "output"))
         for layer in reversed(self.layers):
             last = Backward(layer).link_from(last)
+        if optimizer is not None:
+            optimizer.parameters, last = self.layers, optimizer.link_from(last)
         self.end_point.link_from(last)
         self.output = self.layers[-1].output
         self.parameters: list[Tensor] = []

@@ -111,7 +111,8 @@ def _matmul(site: Site, op: MatMul) -> Iterable[Launch]:
     epilogue = _epilogue(site, right.columns)
     epilogue = replace(epilogue, masks=_may_mask(site, epilogue))
     pairs = site.pairs and site.node.inputs[1].ndim == 2 and not left.words
-    yield from products.matmul(site.target, left, right, epilogue, live, op, pairs=pairs)
+    for launch in products.matmul(site.target, left, right, epilogue, live, op, pairs=pairs):
+        yield _with_updates(launch, epilogue)
     yield from _add_totals(site, epilogue)
 
 
@@ -119,6 +120,15 @@ def _words_of_bytes(site: Site, weights: Array) -> Words:
     words = Words[site.node.inputs[0].dtype.name.upper()]
     may_gain = site.target.sums_pairs and words is Words.UINT8 and weights.is_constant
     return Words.SMALL_PAIRS if may_gain and has_small_pairs(weights.peek()) else words
+
+
+def _with_updates(launch: Launch, epilogue: Epilogue) -> Launch:
+    """Planners list what an epilogue changes in place as the first of their writes."""
+    updated = epilogue.code.updates if epilogue.code else []
+    if {*updated}.isdisjoint(launch.writes):
+        return launch
+    assert launch.writes[0] is updated[0]
+    return replace(launch, updates=[*launch.updates, *updated], writes=launch.writes[len(updated) :])
 
 
 def _add_totals(site: Site, epilogue: Epilogue) -> Iterable[Launch]:

@@ -143,7 +143,12 @@ class Epilogue:
 
     @property
     def writes(self) -> list[Array | None]:
-        return [*(self.code.writes if self.code else ()), self.output, self.chosen_sums, self.offsets]
+        return [
+            *(self.code.updates + self.code.writes if self.code else ()),
+            self.output,
+            self.chosen_sums,
+            self.offsets,
+        ]
 
     def constants(self, shape: tuple[int, int, int]) -> dict[str, object]:
         return {

@@ -9,6 +9,7 @@ from veles_lite.compiler.layouts import Dim, Layout
 from veles_lite.compiler.products.cpu import amx
 from veles_lite.compiler.products.cpu.pairs import paired
 from veles_lite.compiler.products.cpu.tasks import task_launch
+from veles_lite.compiler.products.cpu.thin_product import is_thin, thin_product
 from veles_lite.compiler.products.cpu.tiles import L1_FLOATS, L2_FLOATS, even_bands, register_tiles, step_cycles
 from veles_lite.compiler.products.operands import Epilogue, Matrix, Words, matmul_constants
 from veles_lite.compiler.products.packing import Packing
@@ -18,6 +19,7 @@ from veles_lite.kernels.launch import Launch, ceil_div, floor_power_of_two, roun
 from veles_lite.ops.products import MatMul
 
 _MANY_ROWS, _HIGHEST_BAND = 840, 256
+_FEW_ROWS = 64
 _TALLEST = 8
 """Rows that lie a power of two apart compete for one cache set, which holds 8 lines or more."""
 _CORES_FOR_TOTALS, _ROWS_FOR_TOTALS = 32, 64
@@ -44,6 +46,8 @@ def paired_matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogu
 
 
 def matmul(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, op: MatMul) -> Iterator[Launch]:
+    if is_thin(left, right, epilogue):
+        return iter([thin_product(target, left, right, epilogue)])
     parts = _parts(left, right) if op == MatMul() and not (target.free or epilogue.totals) else 1
     if parts > 1:
         return _in_parts(target, left, right, epilogue, parts)
@@ -56,11 +60,20 @@ def _parts(left: Matrix, right: Matrix) -> int:
     Each core then also reads only the samples that it has just made. The parts decide the order of the sum, so they
     follow from the shapes alone.
     """
+    has_few_sums = left.stack.size == 1 and _TALLEST < left.rows <= min(left.columns // 8, right.columns // 4)
+    if has_few_sums and _streams_its_weights(left, right):
+        return 2  # so that the cores read those rows of the weights that they have updated
     is_small = left.rows * right.columns <= _SMALL_RESULT and left.stack.size == 1
     if not (is_small and left.transposed) or left.words or right.values.is_constant:
         return 1
     least = max(_SHORTEST_PART, 4 * min(left.rows, right.columns))
     return floor_power_of_two(min(_MOST_PARTS, left.columns // least))
+
+
+def _streams_its_weights(left: Matrix, right: Matrix) -> bool:
+    """Whether few samples meet large weights that aren't packed, as in a training step."""
+    is_plain = not (left.transposed or right.transposed or left.words or right.values.is_constant)
+    return is_plain and left.rows <= _FEW_ROWS and 2 * right.rows * right.columns >= L2_FLOATS
 
 
 def _in_parts(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, parts: int) -> Iterator[Launch]:
@@ -125,6 +138,8 @@ def _in_tiles(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, o
     constants |= {"WORDS": int(words), "PACKED": packed, "IN_PLACE": in_place, "TRANSPOSED": right.steps[1] != 1}
     constants |= {"RAGGED_PAIRS": op.ragged == "pairs", "CLEARS": op.ragged == "rows" and not epilogue.masks}
     constants |= amx.constants() if on_amx else {}
+    if op == MatMul() and not in_place and _streams_its_weights(left, right) and not free:
+        constants["BY_PANELS"] = True
     run = _RUN_IN_PLACE if in_place else _RUN
     is_long = k_size > 2 * run * piece or is_free(left.columns, free)
     constants["RUN"] = run if is_long else 0

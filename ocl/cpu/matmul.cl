@@ -10,6 +10,7 @@
 // and each of a band's tiles prefetches a part of the slice that is likely to come next.
 // If IN_PLACE, one tile holds all rows, so staging would gain nothing: it streams a slice's few rows where they lie.
 // BY_PANELS, few tiles meet large weights: a panel is staged for the first-level cache, and its tiles prefetch the next.
+// With STREAMS_RIGHT, as in the weight gradient of many samples, each tile prefetches some rows of the next slice.
 // IN_PARTS, the problems are the parts of one product's WHOLE_K, of which the last is shorter. See matmul_parts.cl.
 // With ANY_ROWS, the last tile may have fewer rows than it has room for. Otherwise there are at least TILE_ROWS.
 
@@ -171,6 +172,11 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
           coming = right + (p + 1 < panels ? first : first + count) * RIGHT_K_STEP;
           coming += (first_panel + (p + 1) % panels) * LANES + min(16 * t, LANES - 1);
         }
+#ifdef STREAMS_RIGHT
+        for (int k = t * CEIL_DIV(SLICE, tiles); k < min(SLICE, (t + 1) * CEIL_DIV(SLICE, tiles)); k++)
+          UNROLLED(line, CEIL_DIV(LANES, 16))
+            prefetch(right + (first + count + k) * RIGHT_K_STEP + first_column + 16 * line, 1);
+#endif
         // Against a narrow `right`, the time goes into fetching `left`.
         if (ANY_ROWS && !RAGGED_ROWS && LEFT_K_STEP == 1 && PANELS == 1 && K_SIZE <= SLICE)
           ROLLED(line, CEIL_DIV(K_SIZE, 16)) UNROLLED(i, TILE_ROWS)

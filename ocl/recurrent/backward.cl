@@ -38,7 +38,8 @@ KERNEL backward(FIRST_PARAMETERS, IN(float) output_gradient, IN(float) previous,
         UNROLLED(m, MEMORIES) put(MEMORY(m, row, at), memory[m]);
         UNROLLED(g, GATES) put_row(step_deltas + row * DELTAS_PITCH + g * OUTPUTS, at, OUTPUTS, of_output[g]);
       }
-      MULTIPLY(step_deltas, DELTAS_PITCH);
+      // No step takes the last product. A GPU's has barriers, which some drivers can't compile in a branch.
+      if (step || !CPU_SHAPES) { MULTIPLY(step_deltas, DELTAS_PITCH); }
     }
   }
 }

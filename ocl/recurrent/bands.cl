@@ -28,33 +28,41 @@
 #define put store
 #define put_row store_row
 
-// A register tile is `height` × TILE_VECTORS, with a height of at most 4. It goes on with the sums from `first` on.
+// A register tile is `height` × `vectors`, at most 4 × TILE_VECTORS. It goes on with the sums from `first` on.
 FUNCTION void multiply_tile(GLOBAL float* sums, GLOBAL const float* left, int left_pitch, GLOBAL const float* weights,
-                            int height, int first) {
+                            int height, int vectors, int first) {
 #define FOR_ROWS(i) UNROLLED(i, 4) if (i < height)
+#define FOR_VECTORS(v) UNROLLED(v, TILE_VECTORS) if (v < vectors)
   vec tile[4][TILE_VECTORS];
-  FOR_ROWS(i) UNROLLED(v, TILE_VECTORS) tile[i][v] = 0.0f;
-  if (first) FOR_ROWS(i) UNROLLED(v, TILE_VECTORS) tile[i][v] = load(sums + i * SUMS_PITCH + v * WIDTH);
+  FOR_ROWS(i) FOR_VECTORS(v) tile[i][v] = 0.0f;
+  if (first) FOR_ROWS(i) FOR_VECTORS(v) tile[i][v] = load(sums + i * SUMS_PITCH + v * WIDTH);
   _Pragma("unroll 2") for (long k = first; k < min(K_SIZE, first + SLICE); k++) {
     vec weight[TILE_VECTORS];
-    UNROLLED(v, TILE_VECTORS) weight[v] = load(weights + k * LANES + v * WIDTH);
-    FOR_ROWS(i) UNROLLED(v, TILE_VECTORS) tile[i][v] += left[i * left_pitch + k] * weight[v];
+    FOR_VECTORS(v) weight[v] = load(weights + k * LANES + v * WIDTH);
+    FOR_ROWS(i) FOR_VECTORS(v) tile[i][v] += left[i * left_pitch + k] * weight[v];
   }
-  FOR_ROWS(i) UNROLLED(v, TILE_VECTORS) store(sums + i * SUMS_PITCH + v * WIDTH, tile[i][v]);
+  FOR_ROWS(i) FOR_VECTORS(v) store(sums + i * SUMS_PITCH + v * WIDTH, tile[i][v]);
 }
 
-// The weights are packed as (BLOCKS, K_SIZE, LANES). A SLICE of a block's rows stays in the cache for all tiles.
-FUNCTION void multiply(GLOBAL float* sums, GLOBAL const float* left, int left_pitch, GLOBAL const float* packed,
-                       int rows) {
+// A SLICE of the block's rows stays in the cache for all tiles.
+FUNCTION void multiply_block(GLOBAL float* sums, GLOBAL const float* left, int left_pitch, GLOBAL const float* weights,
+                             int rows, int vectors) {
 #define TILE(height) \
-  multiply_tile(sums + top * SUMS_PITCH + block * LANES, left + top * left_pitch, left_pitch, weights, height, first)
-  ROLLED(block, BLOCKS) ROLLED(slice, CEIL_DIV(K_SIZE, SLICE)) {
-    GLOBAL const float* weights = packed + block * K_SIZE * LANES;
-    const int first = slice * SLICE;
+  multiply_tile(sums + top * SUMS_PITCH, left + top * left_pitch, left_pitch, weights, height, vectors, slice * SLICE)
+  ROLLED(slice, CEIL_DIV(K_SIZE, SLICE)) {
     int top = 0;
     for (; top + 4 <= rows; top += 4) TILE(4);
     if (rows - top == 3) TILE(3);
     if (rows - top == 2) TILE(2);
     if (rows - top == 1) TILE(1);
   }
+}
+
+// The weights are packed as (BLOCKS, K_SIZE, LANES). Of the last block, only the vectors with columns count.
+FUNCTION void multiply(GLOBAL float* sums, GLOBAL const float* left, int left_pitch, GLOBAL const float* packed,
+                       int rows) {
+#define BLOCK(block, vectors) \
+  multiply_block(sums + (block) * LANES, left, left_pitch, packed + (block) * K_SIZE * LANES, rows, vectors)
+  ROLLED(block, VECTORS(COLUMNS) / TILE_VECTORS) BLOCK(block, TILE_VECTORS);
+  if (VECTORS(COLUMNS) % TILE_VECTORS) BLOCK(BLOCKS - 1, VECTORS(COLUMNS) % TILE_VECTORS);
 }

@@ -21,7 +21,7 @@ from veles_lite.kernels.launch import Grid, Launch, ceil_div, round_up
 from veles_lite.ops.recurrence import Recur, RecurGradient
 
 # Each band reads all the weights at every step, so taller ones read less, but are fewer to share out.
-_TALLEST_BAND, _TILE_ROWS = 32, 4
+_TALLEST_BAND, _TILE_ROWS = 48, 4
 # A GPU core has 128 registers for each of 512 work-items, and the cell needs some of them.
 _MOST_RESIDENT_ITEMS, _MOST_RESIDENT_WEIGHTS, _SHORTEST_SPAN = 512, 80, 16
 
@@ -134,7 +134,9 @@ def _stepwise(target: Target, launch: Launch, weights: Matrix, memory: Shape, st
 
 
 def _tile_vectors(target: Target, columns: int) -> int:
-    return min(
-        range(1, (registers(target) - 1) // (_TILE_ROWS + 1) + 1),
-        key=lambda vectors: (ceil_div(columns, vectors * target.width) * step_cycles(_TILE_ROWS, vectors), -vectors),
-    )
+    def cycles(vectors: int) -> float:
+        blocks, rest = divmod(ceil_div(columns, target.width), vectors)
+        return blocks * step_cycles(_TILE_ROWS, vectors) + (step_cycles(_TILE_ROWS, rest) if rest else 0)
+
+    most = min((registers(target) - 1) // (_TILE_ROWS + 1), ceil_div(columns, target.width))
+    return min(range(1, most + 1), key=cycles)

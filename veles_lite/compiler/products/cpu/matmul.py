@@ -32,6 +32,7 @@ _WARM_FLOATS = 10 * L1_FLOATS
 """What a task may keep warm: most of 512 KiB."""
 _FEWEST_OWN_ROWS = 32
 """With fewer, a core would wait for the weights."""
+_BEYOND_THE_CACHE = 8 * L2_FLOATS
 _SMALL_RESULT, _SHORTEST_PART, _MOST_PARTS = 128 * 128, 256, 32
 
 
@@ -140,6 +141,9 @@ def _in_tiles(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, o
     constants |= amx.constants() if on_amx else {}
     if op == MatMul() and not in_place and _streams_its_weights(left, right) and not free:
         constants["BY_PANELS"] = True
+    is_a_gradient = op == MatMul() and left.transposed and not (right.transposed or packed or in_place or free)
+    if is_a_gradient and k_size * columns >= _BEYOND_THE_CACHE:
+        constants["STREAMS_RIGHT"] = True
     run = _RUN_IN_PLACE if in_place else _RUN
     is_long = k_size > 2 * run * piece or is_free(left.columns, free)
     constants["RUN"] = run if is_long else 0

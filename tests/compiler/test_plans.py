@@ -37,4 +37,6 @@ def test_a_training_step_writes_every_gradient_and_updates_every_parameter(name,
     training.initialize(PaperDevice(TARGETS[shapes]))
     check_grids(launches := launches_of(training.walk()), TARGETS[shapes])
     written = {array for launch in launches for array in (*launch.writes, *launch.updates)}
-    assert {array for tensor in training.optimizer.parameters for array in (tensor, tensor.gradient)} <= written
+    for tensor in training.optimizer.parameters:
+        parts = tensor.gradient.expand
+        assert {tensor, *(parts.arrays if parts else [tensor.gradient])} <= written

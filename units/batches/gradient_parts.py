@@ -7,7 +7,7 @@ and the optimizer, which guards it, goes by the array.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
@@ -26,13 +26,26 @@ _KNOWN: WeakKeyDictionary[Array, WeakValueDictionary[object, _Parts]] = WeakKeyD
 """Traces of one shape share their parts, and so the optimizer's program."""
 
 
+class PassesRows:
+    """A unit between the backward pass and the optimizer, which leaves the gradients of its `tables` as rows."""
+
+    tables: Collection[Array] = ()
+
+
 class _Parts:
-    def __init__(self, gradient: Array, values: Rows | Factors) -> None:
-        self._kind, self._shape, self._dtype = type(values), gradient.shape, gradient.dtype
+    def __init__(self, gradient: Array, kind: type[Rows | Factors], values: Sequence[Value | Values]) -> None:
+        self.kind, self._shape, self._dtype = kind, gradient.shape, gradient.dtype
         self.arrays = [Array.zeros(value.shape, value.dtype) for value in values]
 
+    @classmethod
+    def for_values(cls, gradient: Array, kind: type[Rows | Factors], values: Sequence[Value | Values]) -> _Parts:
+        with untraced():
+            known = _KNOWN.setdefault(gradient, WeakValueDictionary())
+            key = gradient.layout, kind, *(value.shape for value in values)
+            return known.get(key) or known.setdefault(key, cls(gradient, kind, values))
+
     def whole(self, value_of: Callable[[Array], Value]) -> Value:
-        return self._kind(*map(value_of, self.arrays)).whole(self._shape)
+        return self.kind(*map(value_of, self.arrays)).whole(self._shape)
 
     def __call__(self) -> Values:
         """The whole gradient."""
@@ -71,16 +84,26 @@ def store_in_parts(trace: Trace, gradient: Array) -> None:
 
 
 def _hand_over(trace: Trace, gradient: Array, values: Rows | Factors) -> None:
-    with untraced():
-        known = _KNOWN.setdefault(gradient, WeakValueDictionary())
-        key = gradient.layout, type(values), *(value.shape for value in values)
-        parts = known.setdefault(key, _Parts(gradient, values))
+    parts = _Parts.for_values(gradient, type(values), values)
     trace.withdraw(gradient)
     for array, value in zip(parts.arrays, values, strict=True):
         trace.store(array, value)
     trace.before_region(_HandOver(gradient, parts))
     if not (gradient.on_host or gradient.fresh_on or gradient.expand):
         gradient.compact(parts)  # both read as zeros, and the optimizer's first program is then the one that runs
+
+
+def read_rows(gradient: Array) -> list[Values] | None:
+    """Its entries and their indices, if it lies in rows."""
+    parts = gradient.expand
+    return [array.peek() for array in parts.arrays] if isinstance(parts, _Parts) and parts.kind is Rows else None
+
+
+def write_rows(gradient: Array, entries: Values, indices: Values) -> None:
+    parts = _Parts.for_values(gradient, Rows, [entries, indices])
+    for array, values in zip(parts.arrays, [entries, indices], strict=True):
+        array.write(values)
+    _HandOver(gradient, parts)()
 
 
 def load_gradient(trace: Trace, gradient: Array) -> Value:

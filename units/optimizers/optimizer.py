@@ -23,7 +23,7 @@ from veles_lite.ops import Value
 from veles_lite.ops.norms import sum_of_squares
 from veles_lite.transforms.places import is_ours
 from veles_lite.transforms.tracing import Trace, current_trace, untraced
-from veles_lite.units.batches.gradient_parts import load_gradient
+from veles_lite.units.batches.gradient_parts import PassesRows, load_gradient
 from veles_lite.units.batches.gradients import writers_beside
 from veles_lite.units.batches.tensor import Tensor
 from veles_lite.units.layers.backward import Backward
@@ -204,12 +204,16 @@ class Optimizer(TracedUnit):
     def _ask_for_parts(self) -> None:
         """Of large gradients that come straight from the backward pass. A unit in between may want them whole."""
         unbroken: list[Unit] = [self]
-        while len(sources := [*wiring(unbroken[-1]).sources]) == 1 and isinstance(sources[0], Backward | Optimizer):
+        while len(sources := [*wiring(unbroken[-1]).sources]) == 1:
+            if not isinstance(sources[0], Backward | Optimizer | PassesRows):
+                break
             unbroken += sources
         self._in_parts: list[Tensor] = []
         for tensor in self._trained:
             writers = writers_beside(self, tensor)
             if tensor.size < min(LEAST_TABLE, LEAST_MATRIX) or tensor.gradient.kept or not writers:
+                continue
+            if any(isinstance(unit, PassesRows) and tensor not in unit.tables for unit in unbroken):
                 continue
             if isinstance(last := writers[-1], Backward) and last in unbroken:
                 last.in_parts.append(tensor)

@@ -30,6 +30,13 @@ def in_buckets(arrays: Sequence[Array]) -> list[list[Array]]:
     return [[array for array, _ in group] for _, group in groups]
 
 
+def weight_of(loss: Loss, weighting: Weighting) -> float:
+    """This rank's, in the last batch."""
+    samples = int(loss.live.read()[0])
+    weights = {"denominator": loss.tallies.read()[:, WEIGHT].sum(), "samples": samples, "none": samples > 0}
+    return float(weights[weighting])
+
+
 class Bucket:
     """Its arrays times a weight, side by side, and last that weight. A step calls `pack`, `start` and `finish`."""
 
@@ -53,9 +60,7 @@ class Bucket:
             self._packing.run()
             self._copied = self._device.start_download(self._flat.buffer(self._device), self.values)
             return
-        samples = int(self._loss.live.read()[0])
-        weights = {"denominator": self._loss.tallies.read()[:, WEIGHT].sum(), "samples": samples, "none": samples > 0}
-        self.values[-1] = weight = float(weights[self._weighting])
+        self.values[-1] = weight = weight_of(self._loss, self._weighting)
         with np.errstate(all="ignore"):  # the decision finds what isn't finite
             for array, start in self.places.items():
                 self.values[start : start + array.size] = array.read().reshape(-1) * weight if weight else 0

@@ -43,6 +43,13 @@ def sequences():
     return split(tokens, X.reshape(60, -1)[:, 30:36, None].astype(np.float32)), layers, u.Huber()
 
 
+def table(length):
+    """With long texts, the rows are few only on a rank with fewer samples."""
+    tokens = np.random.default_rng(0).integers(40, size=(60, length)) * 200
+    layers = [u.Embedding(9000, 8), u.GlobalAvgPooling(), u.FullyConnected(10)]
+    return split(tokens, Y), layers, u.SoftmaxCrossEntropy(class_weights=range(1, 11), ignore=3)
+
+
 def streamed():
     data = split(X, Y)
     data.train = data.train._replace(x=rows.Rows(np.asarray(data.train.x)))
@@ -87,6 +94,8 @@ RUNS = {
     "pytorch": pytorch,
     "sequences": sequences,
     "streamed": streamed,
+    "rows": lambda: table(5),
+    "many rows": lambda: table(130),
     "normalized": lambda: images(u.BatchNorm()),
     "synchronized": lambda: images(u.BatchNorm(), u.Conv(2, 2, bias=False), u.Residual(u.BatchNorm())),
 }

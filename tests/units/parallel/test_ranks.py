@@ -67,6 +67,7 @@ def test_open_mpi_binds_a_rank_to_one_core_only_if_asked(ranks, options):
         (2, "numpy:float64", ["images", "normalized"], 1e-9),
         (3, "numpy:float64", shared_runs.RUNS, 1e-9),
         (2, "cpu", ["images", "own", "two heads", "normalized", "synchronized"], 1e-4),
+        (2, "cpu", ["rows", "many rows"], 1e-4),
         (2, "cpu", ["pytorch"], 1e-9),
         (2, "cpu", ["doubles"], 1e-9),
         (2, "opencl", ["images"], 1e-4),
@@ -102,6 +103,16 @@ def test_a_bucket_sets_out_before_the_backward_pass_has_ended():
         t.ranks.start_sum = lambda *given, **options: events.append(written_last.version) or start(*given, **options)
         t.run()
         assert events[-1] == events[-2] + 1 and len(events) == 10, events"""
+    assert (done := job(2, "-c", SCRIPT + steps)).returncode == 0, done.stderr
+
+
+def test_a_large_table_crosses_as_rows():
+    steps = """if True:
+        t, sizes = build("rows", epochs=1), []
+        start = t.ranks.start_sum
+        t.ranks.start_sum = lambda values, **options: sizes.append(values.size) or start(values, **options)
+        t.fit("cpu")
+        assert max(sizes) < 100 and t.layers[0].weights.gradient.expand, sizes"""
     assert (done := job(2, "-c", SCRIPT + steps)).returncode == 0, done.stderr
 
 

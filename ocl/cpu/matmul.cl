@@ -9,7 +9,7 @@
 // If PACKED, `right` is (PANELS, K_SIZE, LANES) already. It then comes from main memory, a panel a task,
 // and each of a band's tiles prefetches a part of the slice that is likely to come next.
 // If IN_PLACE, one tile holds all rows, so staging would gain nothing: it streams a slice's few rows where they lie.
-// BY_PANELS, few tiles meet large weights: a panel is staged for the first-level cache, and its tiles prefetch the next.
+// BY_PANELS, few tiles meet large weights. One panel is staged at a time, and its tiles prefetch the next.
 // With STREAMS_RIGHT, as in the weight gradient of many samples, each tile prefetches some rows of the next slice.
 // IN_PARTS, the problems are the parts of one product's WHOLE_K, of which the last is shorter. See matmul_parts.cl.
 // With ANY_ROWS, the last tile may have fewer rows than it has room for. Otherwise there are at least TILE_ROWS.

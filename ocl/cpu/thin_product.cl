@@ -1,9 +1,9 @@
 // A product with a short K_SIZE and a long epilogue, such as a small batch's weight gradient with its optimizer's step.
 // `left` is (K_SIZE, ROWS) and `right` is (K_SIZE, FILTERS), each with its own _START and _K_STEP.
 //
-// A task is BAND_ROWS rows by a block of BLOCK panels, each of LANES columns. Its work-item stages the block, and sums a
-// strip of TILE_ROWS rows at a time. Between the steps of that, it delivers the strip before, row by row. So the epilogue
-// streams its arrays in order, and its divisions and its waits for memory overlap the multiplications.
+// A task is BAND_ROWS rows by a block of BLOCK panels, each of LANES columns. Its work-item stages the block, and sums
+// a strip of TILE_ROWS rows at a time. Between the steps of that, it delivers the strip before, row by row. So the
+// epilogue streams its arrays in order, and its divisions and its waits for memory overlap the multiplications.
 
 #include "cpu/tasks.cl"
 #include "products/epilogue.cl"
@@ -41,7 +41,8 @@ KERNEL thin_product(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
       if (row + TILE_ROWS <= ROWS)
         ROLLED(k, steps) UNROLLED(i, TILE_ROWS) factors[k * TILE_ROWS + i] = left[k * LEFT_K_STEP + row + i];
       else
-        ROLLED(k, steps) ROLLED(i, TILE_ROWS) factors[k * TILE_ROWS + i] = left[k * LEFT_K_STEP + min(row + i, ROWS - 1)];
+        ROLLED(k, steps) ROLLED(i, TILE_ROWS)
+          factors[k * TILE_ROWS + i] = left[k * LEFT_K_STEP + min(row + i, ROWS - 1)];
       GLOBAL float* sums = strips + strip % 2 * TILE_ROWS * BLOCK * LANES;
       GLOBAL const float *due = strips + (1 - strip % 2) * TILE_ROWS * BLOCK * LANES, *panel = block;
       int due_row = strip ? row - TILE_ROWS : bottom, due_panel = 0;

@@ -14,6 +14,7 @@ from veles_lite import jit, ops
 from veles_lite import units as u
 
 _TOLERANCE = 2e-3
+_TARGETS = dict.fromkeys(["mlp", "vae", "lstm", "wide-lstm", "gru"], Target(1.3))
 
 
 @race(Target(1.5, "JAX"))
@@ -60,7 +61,7 @@ def step(draw: Draw, net: str) -> Lineup:
     rivals = [steps.pytorch(draw, training)]
     if net == "mlp":
         rivals = [steps.pytorch(draw, training, peers.THREADS), steps.jax_scan(training)]
-    return Lineup(job, steps.ours(training), rivals, tolerance=_TOLERANCE)
+    return Lineup(job, steps.ours(training), rivals, tolerance=_TOLERANCE, target=_TARGETS.get(net))
 
 
 @race()

@@ -219,6 +219,7 @@ def test_the_selftest_reaches_every_cpu_kernel(label, monkeypatch):
     device, names = with_dots(monkeypatch, open_backend(label), "bfloat16"), set()
     monkeypatch.setattr(device, "kernel", lambda source, name: names.add(name) or Kernel(None, 1024, None))
     monkeypatch.setattr(device, "bind", lambda *arguments: None)
+    monkeypatch.setattr(device, "submit", lambda launches: None)
     monkeypatch.setattr(device, "compiles_in_parallel", False)
     for case in CASES:
         inputs.ready(case.make, device, inputs.draw(case.inputs, np.random.default_rng(0)))

@@ -10,12 +10,15 @@
 #define SUMS_PITCH (BLOCKS * LANES + WIDTH)
 #define DELTAS_PITCH (GATE_COLUMNS + WIDTH)
 
+// The work-items of one direction. See both_ways.cl.
+#define SHARERS (GROUP_COUNT / WAYS)
+
 #define OPEN                                                                             \
-  const int band = CEIL_DIV(BATCH, CEIL_DIV(BATCH, BAND * GROUP_COUNT) * GROUP_COUNT);   \
+  const int band = CEIL_DIV(BATCH, CEIL_DIV(BATCH, BAND * SHARERS) * SHARERS);           \
   GLOBAL float *memories = scratch + GROUP_ID * SCRATCH, *sums = MEMORY(MEMORIES, 0, 0), \
                *step_deltas = sums + BAND * SUMS_PITCH;
 #define FOR_BANDS \
-  for (int first = GROUP_ID * band, rows; (rows = min(band, BATCH - first)) > 0; first += GROUP_COUNT * band)
+  for (int first = GROUP_ID / WAYS * band, rows; (rows = min(band, BATCH - first)) > 0; first += SHARERS * band)
 #define STARTS true
 #define ENDS true
 #define FOR_STEPS(step) ROLLED(step, STEPS)

@@ -12,6 +12,7 @@ from veles_lite import limits
 from veles_lite.array import Array
 from veles_lite.compiler.attention_gradients import join_attention_gradients
 from veles_lite.compiler.borders import fold_borders
+from veles_lite.compiler.both_ways import join_directions
 from veles_lite.compiler.byte_products import multiply_bytes, pool_bytes
 from veles_lite.compiler.complex_numbers import split_complex, viewed_as
 from veles_lite.compiler.control.histories import keep_histories
@@ -174,6 +175,8 @@ class Executable:
         fusion = Fusion(graph, fuse, on_cpu=on_cpu, fixed_sizes=not options.free)
         if fuse and target is not None and options.precision == "float32":
             join_producers(fusion, replace(target, free=options.free))
+        if fuse and on_cpu:
+            join_directions(fusion)
         self.placement = BufferAssignment(graph, fusion, options.constants, narrow=self._pairs, on_cpu=on_cpu)
         if fuse and on_cpu and not options.free:
             self.placement.overwrite_spent_operands()

@@ -52,6 +52,8 @@ class Group:
     """The selecting pool that is fused into the anchor's epilogue."""
     producer: Group | None = None
     """What the anchor's kernel computes its first operand by. See producers.py."""
+    opposite: Node | None = None
+    """The other direction of a recurrent anchor. See both_ways.py."""
     results: dict[Value, None] = field(default_factory=dict)
     """In order. A list would compare values with ==, which is an operation."""
     inputs: dict[Value, set[Path]] = field(default_factory=dict)

@@ -28,6 +28,28 @@ _MOST_RESIDENT_ITEMS, _MOST_RESIDENT_WEIGHTS, _SHORTEST_SPAN = 512, 80, 16
 
 @lowers(Recur)
 def _forward(site: Site, op: Recur) -> Iterator[Launch]:
+    if (opposite := site.group.opposite) is None:
+        yield from _one_way(site, op)
+        return
+    assert isinstance(opposite.op, Recur)
+    other = replace(site, group=replace(site.group, anchor=opposite))
+    ways = [[*_one_way(site, op)], [*_one_way(other, opposite.op)]]
+    (*packs, onward), (*more_packs, back) = ways[::-1] if op.reverse else ways
+    yield from (*packs, *more_packs)
+    groups = onward.grid_on(site.target).groups
+    both = groups if groups % 2 == 0 and groups >= site.target.cores else 2 * groups
+    yield replace(
+        onward,
+        file="recurrent/both_ways.cl",
+        grid=Grid(both),
+        reads=[*onward.reads, *back.reads],
+        writes=[*onward.writes, *back.writes],
+        scratch=onward.scratch // groups * both,
+        constants={**onward.constants, "WAYS": 2, "REVERSE": "(GROUP_ID % 2)"},
+    )
+
+
+def _one_way(site: Site, op: Recur) -> Iterator[Launch]:
     (projected, bias, memory, *lengths), weights = _operands(site)
     result, last, previous, kept = site.node.outputs
     writes: list[Array | None] = [*map(site.placement.array, (last, result))]
@@ -67,7 +89,7 @@ def _launches(
     (batch, steps, outputs), cell = map(int, shape), op.cell
     require_fixed(target.free, outputs)
     constants |= {name: getattr(cell, name) for name in ("GATES", "KEPT", "MEMORIES", "TWO_BIASES")}
-    constants |= {"OUTPUTS": outputs, "RAGGED": reads[-1] is not None}
+    constants |= {"OUTPUTS": outputs, "RAGGED": reads[-1] is not None, "WAYS": 1}
     constants |= {"K_SIZE": weights.rows, "COLUMNS": weights.columns, "ALL_STEPS": op.all_steps, "REVERSE": op.reverse}
     launch = Launch(
         f"recurrent/{kernel}.cl",

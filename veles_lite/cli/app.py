@@ -150,6 +150,8 @@ def graph(
 
 def main() -> None:
     atexit.register(gc.freeze)  # spares the last collection a search of all that was imported
+    if sys.argv[1:2] == ["predict"]:  # it is mostly imports, whose objects all stay
+        gc.set_threshold(100_000)
     show_warnings()
     # Dying of the signal itself would leave the terminal without its cursor.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -77,7 +77,6 @@ def predict(
     from veles_lite.data.tables.dialect import Dialect
     from veles_lite.data.tables.opening import is_a_table
     from veles_lite.files import require_new
-    from veles_lite.models.spans import classifies_tokens
     from veles_lite.selection import open_device
 
     with reported():
@@ -94,7 +93,8 @@ def predict(
 
             if write_for_tables(model, paths, dialect, keep or (), out, (kind or f".{format}") == ".jsonl"):
                 return
-        from veles_lite.cli import predictions
+        from veles_lite.cli import predictions  # these import the compiler, which a stored program doesn't need
+        from veles_lite.models.spans import classifies_tokens
 
         names, values = model.named_predictions(inputs, dialect)
         kept = predictions.kept_cells(model, inputs, keep, encoding) if keep else itertools.repeat({})

@@ -6,17 +6,19 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from veles_lite import limits
 from veles_lite.array import Shape
-from veles_lite.data.dataset import Dataset
 from veles_lite.data.parts import as_parts, from_parts
 from veles_lite.data.preprocessing import Preprocessing, Scaling
 from veles_lite.errors import BadFormatError
 from veles_lite.sequences import Sequences
+
+if TYPE_CHECKING:
+    from veles_lite.data.dataset import Dataset
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,8 @@ class Loaded:
 
 def tidy(text: str) -> str:
     """Without the differences that can't be seen: outer spaces, empty characters, and how accents are composed."""
+    if text.isascii():  # which is several times as quick
+        return text.replace("\0", "").strip()
     return unicodedata.normalize("NFC", text.translate(_UNSEEN).strip())
 
 

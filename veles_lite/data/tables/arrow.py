@@ -178,6 +178,19 @@ def arrow_cells(values: Any) -> Cells | None:
     return ArrowCells(array) if types.is_boolean(dtype) or types.is_time(dtype) else None
 
 
+def side_by_side(table: pa.Table) -> Values | None:
+    """Its texts as numbers, unless one is neither a bare number nor null. One cast does all the columns."""
+
+    def numbers(part: pa.Table) -> pa.ChunkedArray | None:
+        return _cast(
+            pa.chunked_array([chunk for column in part.columns for chunk in column.chunks], TEXT), pa.float64()
+        )
+
+    if numbers(table[:_TRIED_FIRST]) is None:
+        return None
+    return None if (values := numbers(table)) is None else to_floats(whole(values)).reshape(table.num_columns, -1).T
+
+
 # Arrow's own conversions import pandas wherever that is installed, which takes longer than most commands do.
 def to_numpy(array: pa.Array, dtype: DTypeLike) -> Values:
     """A view of an array of this type. Its nulls hold anything."""

@@ -61,6 +61,10 @@ def delimited_sheet(path: Path, expected: Sequence[str], encoding: str | None) -
 
     sheet = Sheet(str(path), header.cells, lines, read)
     sheet.delimiter, sheet.misfits, sheet.is_large = delimiter, others, is_large
+    if not has_late_quotes:
+        sheet.texts = lambda row: [column[row].as_py() or "" for column in table.columns]
+    if delimiter == "," and not is_large:  # so a point is a decimal sign
+        sheet.numbers = lambda places: arrow.side_by_side(table.select(places))
     filled = _filled_rows(table)
     return sheet if filled.all() else sheet.take(np.flatnonzero(filled))
 
@@ -71,7 +75,7 @@ def _find_header(path: Path, data: bytes, expected: Sequence[str]) -> tuple[Row,
     found = [own for delimiter in _DELIMITERS for own in _first_rows(data, delimiter, wanted)]
     if not found:
         raise BadFormatError(f"{path} is empty.")
-    return max(found, key=lambda own: merit_as_header(own[0], wanted))
+    return max(found, key=lambda own: merit_as_header(own[0], wanted)) if found[1:] else found[0]
 
 
 def _first_rows(data: bytes, delimiter: str, wanted: set[str]) -> Iterator[tuple[Row, str, int]]:

@@ -127,8 +127,9 @@ def _word_for_totals(sheet: Sheet, row: int, known: Known) -> str:
 
 def _sums_without_a_word(sheet: Sheet, first: int, row: int, known: Known) -> bool:
     """As in another language: each number is a sum, and the other cells are blank or found nowhere else."""
-    words = [place for place, cell in zip(sheet.places.values(), sheet.row(row), strict=True) if not is_a_number(cell)]
-    blanks = [place for place in words if is_blank(sheet.column(place).text(row))]
+    cells = dict(zip(sheet.places.values(), sheet.row(row), strict=True))
+    words = [place for place, cell in cells.items() if not is_a_number(cell)]
+    blanks = [place for place in words if is_blank(cells[place])]
     if not words or not all(place in blanks or _is_strange(sheet, place, row, known) for place in words):
         return False
     numbers = len(sheet.places) - len(words)

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite.data.files import images
 from veles_lite.data.files.loaded import SPLIT_NAMES
 from veles_lite.data.tables.cells import as_text
 from veles_lite.data.tables.columns import Cells, cells_of
@@ -64,6 +63,8 @@ def _of_path(path: Path, expected: Sequence[str], encoding: str | None) -> Sheet
 
 def _parquet_files(folder: Path) -> list[Path]:
     """None if the folder holds an image. Spark and its kin start the names of their own files with . or _."""
+    from veles_lite.data.files import images  # slow to import
+
     found = []
     for home, folders, names in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith((".", "_"))]

@@ -65,6 +65,8 @@ class Sheet:
     delimiter = ","
     numbers: Callable[[Sequence[int]], Values | None] | None = None
     """If the source has a quick way: the columns at these places side by side, with NaN for what is no number."""
+    texts: Callable[[int], list[str]] | None = None
+    """The same for all the cells of a row."""
     is_large = False
     """Whether it keeps only the last column that was asked for in memory."""
     misfits: Sequence[Row] = ()
@@ -92,6 +94,8 @@ class Sheet:
 
     def row(self, row: int) -> list[str]:
         """The cells of the columns that have a name."""
+        if self.texts:
+            return [*map(self.texts(row).__getitem__, self.places.values())]
         return [self.column(place).text(row) for place in self.places.values()]
 
     def take(self, rows: Values) -> Sheet:

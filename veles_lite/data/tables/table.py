@@ -155,6 +155,8 @@ class Table:
         label = [self._label(form, classes)] if labelled else []
         if x is None or columns or label:
             numbers = [column for column in (*columns.values(), *label) if column.is_a_number]
+            if self.sheet.line == "line" and not all(self._is_plain(column) for column in numbers):
+                numbers = [column for column in (*form.columns, *label) if column.is_a_number]  # all are clues
             decimal = self.dialect.decimal or notation.decimal_sign_for_a_model(self.sheet, numbers, form.decimal)
             self._encoder = Encoder(self.sheet, decimal, (self.dialect.missing or form.missing) == "fill")
             y = self._encoder.values(*label, is_label=True) if label else None
@@ -193,9 +195,14 @@ class Table:
             )
         return Column(form.label, None if classes is None else list(classes), unit=form.label_unit)
 
+    def _is_plain(self, column: Column) -> bool:
+        """Whether it holds only bare numbers without commas."""
+        plain = self.sheet.cells(column.name).plain
+        return plain is not None and plain.decimal != ","
+
     def _has_thousands(self, column: Column) -> bool:
         cells = self.sheet.cells(column.name)
-        if not column.is_a_number or (cells.plain and cells.plain.decimal != ","):
+        if not column.is_a_number or self._is_plain(column):
             return False
         return "," in cells.text(int(np.nan_to_num(np.abs(cells.own_numbers)).argmax()))
 
@@ -210,7 +217,7 @@ class Table:
     def _with_bare_numbers(self, form: TableFormat, dtype: DTypeLike) -> tuple[Values | None, Sequence[int]]:
         """Features with those of `form.bare` in place, if they come as numbers, and the columns that are left to do."""
         shape, bare = (self.count, form.starts[-1]), form.bare
-        if self.sheet.numbers is None or not bare.columns or _is_large(shape, dtype):
+        if self.sheet.numbers is None or self.dialect.decimal == "," or not bare.columns or _is_large(shape, dtype):
             return None, range(len(form.columns))
         places = self.sheet.only_places(form.names)
         if (values := self.sheet.numbers([places[own] for own in bare.columns] if bare.others else places)) is None:
@@ -284,6 +291,5 @@ def _pieces(count: int, size: int) -> list[slice]:
 
 
 def _is_known(columns: Sequence[Column], name: str, cell: str) -> bool:
-    return any(
-        category_key(cell) in column.places and column_key(column.name) == column_key(name) for column in columns
-    )
+    key, worded = category_key(cell), (column for column in columns if column.categories or column.words)
+    return any(key in column.places and column_key(column.name) == column_key(name) for column in worded)

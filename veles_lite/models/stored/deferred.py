@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable, Hashable
 from contextvars import Context
@@ -42,7 +43,7 @@ class Facts(NamedTuple):
     classes: tuple[str, ...] | None
     batch_size: int
     shown: str
-    signature: dict[str, Any] | None
+    signature: str | None
     """As JSON, if it tells how texts, images or rows become the network's input."""
     pixel_range: tuple[float, float] | None
     """What the host scales pixels to, as for an ONNX file."""
@@ -156,10 +157,10 @@ class DeferredModel:
 
     def _decoded(self, x: Any) -> tuple[Any, Hashable]:
         """With its form. Texts become tokens, and images arrays of the right size, which the model takes as well."""
-        described, form = self.facts.signature, form_of(x)
-        if described is None or self.facts.table or type(x) is dict or (form and x.dtype != np.uint8):
+        form = form_of(x)
+        if self.facts.signature is None or self.facts.table or type(x) is dict or (form and x.dtype != np.uint8):
             return x, form
-        if form and x.shape[1:] == described["sample"] and not self.facts.pixel_range:
+        if form and x.shape[1:] == self._signature.sample and not self.facts.pixel_range:
             return x, form
         if self._signature.preprocessing.text:
             return (x, None) if (tokens := self._tokens(x)) is None else (tokens, _TEXTS)
@@ -209,7 +210,7 @@ class DeferredModel:
     def _signature(self) -> Signature:
         from veles_lite.data.signature import Signature
 
-        return Signature.from_json(self.facts.signature or {})
+        return Signature.from_json(json.loads(self.facts.signature or "{}"))
 
 
 def _ask(model: Model, x: Any, layer: str | None, **options: Any) -> Any:

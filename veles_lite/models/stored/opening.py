@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Sequence
 from functools import partial
@@ -68,7 +69,7 @@ def _facts_of(source: Source, model: Model) -> tuple[Any, ...]:
         ends = cast("GraphModel", model).pixel_range
         decodes = decodes and not own.text and ends is not None
     task = None if source.kind == "onnx" else model.table_task
-    described = model.signature.to_json() if decodes or task else None
+    described = json.dumps(model.signature.to_json()) if decodes or task else None
     return model.classes, model.batch_size, repr(model), described, ends, task and (task.picks_a_class, model.dtype.str)
 
 

@@ -6,13 +6,8 @@
 
 #define CARRIED(memories, m, row) (memories + ((m) * BATCH + first + (row)) * OUTPUTS)
 
-#if WAYS == 2
-FUNCTION void
-#else
-KERNEL
-#endif
-forward(FIRST_PARAMETERS, IN(float) projected, IN(float) recurrent_bias, IN(float) first_memory, IN(int) lengths,
-        OUT(float) last_memory, OUT(float) output, OUT(float) previous, OUT(float) kept LAST_PARAMETERS) {
+KERNEL forward(FIRST_PARAMETERS, IN(float) projected, IN(float) recurrent_bias, IN(float) first_memory, IN(int) lengths,
+               OUT(float) last_memory, OUT(float) output, OUT(float) previous, OUT(float) kept LAST_PARAMETERS) {
   OPEN
   FOR_BANDS {
     if (STARTS) FOR_BAND(row, at) UNROLLED(m, MEMORIES) {

@@ -196,7 +196,7 @@ def _open_first(request: _Request) -> Device:
     for candidate in _in_turn(_matching(request, passed_over, broken), request.local_rank):
         try:
             device = open_candidate(candidate, request.threads)
-            if request.vets:
+            if request.vets or candidate.backend == "cpu":  # which can only lose its AMX
                 vet(device)
         except DeviceError as error:
             passed_over.append(f"{candidate.name}: {error}")

@@ -191,6 +191,11 @@ def long_gpt(sizes: Sizes) -> Drawn:
 
 
 @_entered
+def longest_gpt(sizes: Sizes) -> Drawn:
+    return _language_model(sizes, sizes.between(1, 2), sizes.between(1920, 2048), blocks=2)
+
+
+@_entered
 def llama(sizes: Sizes) -> Drawn:
     tokens, head, hidden = sizes.near(65), *sizes.widths(32, 344)
 

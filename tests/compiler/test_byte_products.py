@@ -7,7 +7,7 @@ from tests.backends import open_backend
 from tests.compiler.precision_cases import with_pair_sums
 from veles_lite import grad, jit, ops
 from veles_lite.compiler.products.operands import Words
-from veles_lite.ops.narrow import IntegerMatMul, LargestBytes, Unfold
+from veles_lite.ops.narrow import IntegerConv, IntegerMatMul, LargestBytes, Unfold
 from veles_lite.testing import assert_close
 
 RANDOM = np.random.default_rng(0)
@@ -101,3 +101,14 @@ def test_pairs_are_summed_in_16_bits_only_where_none_can_saturate(label, pair, i
     np.testing.assert_array_equal(compiled(x), ints(x) @ ints(w))
     (program,) = next(iter(compiled.programs)).executable.programs([0])
     assert any(launch.constants.get("WORDS") == Words.SMALL_PAIRS for launch in program.launches) == is_small
+
+
+@pytest.mark.parametrize("label", ["cpu", "cpu-width8", "opencl"])
+@pytest.mark.parametrize("settings", [{"padding": 1}, {"padding": 2, "stride": 2}])
+def test_padding_is_skipped_only_in_the_samples_whose_zero_point_is_zero(label, settings):
+    x, w = RANDOM.integers(256, size=(2, 5, 3, 8), dtype=np.uint8), RANDOM.integers(-128, 128, (3, 3, 8, 20), np.int8)
+    zeros = np.uint8([0, 9]).reshape(2, 1, 1, 1)
+    compiled = jit(lambda x, z, w: ops.conv(floats(x) - floats(z), floats(w), **settings), device=open_backend(label))
+    plain = jit(lambda x, w: ops.conv(x, w, **settings), device="numpy")(floats(x) - zeros, floats(w))
+    np.testing.assert_array_equal(compiled(x, zeros, w), plain)
+    assert IntegerConv in operations(compiled)

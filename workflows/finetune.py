@@ -36,7 +36,9 @@ def preprocessing_for(own: Preprocessing, model: str, pixels: Pixels | None) -> 
     if pixels == "imagenet" and own.images.channels != 3:
         raise BadFormatError(f"pixels=imagenet is for colours, and {model} takes grey images.")
     scaling = own.inputs if pixels is None else SCALINGS[settings.choice("pixels", pixels, [*SCALINGS])]
-    return replace(own, images=replace(own.images, channels_first=False), inputs=scaling)
+    # The new head learns from the pixels that it gets, so timm's slow resizing of whole photographs gains nothing.
+    exact = own.images.exact_resize and not own.images.rounds_as_timm
+    return replace(own, images=replace(own.images, channels_first=False, exact_resize=exact), inputs=scaling)
 
 
 def is_foreign_onnx(model: str) -> bool:

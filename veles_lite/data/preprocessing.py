@@ -66,6 +66,8 @@ class ImageFormat:
     """Whether the images came in this size. A model with a result for each pixel then resizes no others to it."""
     quick_resize: bool = False
     """Whether an image first shrinks by the largest whole factors that fit, a JPEG while it is decoded."""
+    rounds_as_timm: bool = False
+    """Whether an exact crop's sizes and corner are rounded as timm does, and not as transformers does."""
 
     @property
     def dtype(self) -> np.dtype[Any]:

@@ -97,6 +97,15 @@ def test_timms_interpolation_is_honoured(tmp_path, interpolation):
     assert np.array_equal(model.predict(Image.fromarray(noise)), model.predict(np.asarray(resized)[None]))
 
 
+def test_timms_crop_is_met_to_the_pixel(tmp_path):
+    """Its shorter side is floor(40 / 0.87) = 45, and the corner of 51 - 40 spare columns is round(5.5) = 6."""
+    small(tmp_path)
+    edit(tmp_path / "config.json", pretrained_cfg=CONFIG | {"crop_pct": 0.87})
+    noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(90, 103, 3), dtype="u1"))
+    model, cropped = u.load_model(tmp_path, "numpy"), np.asarray(noise.resize((51, 45)))[2:42, 6:46]
+    assert np.array_equal(model.predict(noise), model.predict(cropped[None]))
+
+
 def test_a_misspelt_path_stays_off_the_network(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(hub, "download", lambda name, patterns: pytest.fail("went to the hub"))

@@ -195,8 +195,9 @@ def _resized(image: Image.Image, wanted: ImageFormat, interpolation: str = "") -
         if max(image.size) > _LONGEST_RATIO * min(image.size):  # all of it, resized, could fill the memory
             width, height = (min(side, _LONGEST_RATIO * min(image.size)) for side in image.size)
             image = ImageOps.fit(image, (width, height))
-        width, height = (side * round(wanted.rows / wanted.share) // min(image.size) for side in image.size)
-        left, top = (width - wanted.columns) // 2, (height - wanted.rows) // 2
+        to_a_side, to_a_corner = (int, round) if wanted.rounds_as_timm else (round, int)
+        width, height = (side * to_a_side(wanted.rows / wanted.share) // min(image.size) for side in image.size)
+        left, top = to_a_corner((width - wanted.columns) / 2), to_a_corner((height - wanted.rows) / 2)
         image = image.resize((width, height), resampling).crop((left, top, left + wanted.columns, top + wanted.rows))
     elif wanted.resize == "crop":
         image = ImageOps.fit(image, size, resampling, bleed=(1 - wanted.share) / 2)

@@ -1,6 +1,7 @@
 """ResNets, from weights that are named as timm and torchvision name them, or as transformers does."""
 
 import re
+from dataclasses import replace
 
 from veles_lite import limits
 from veles_lite.array import Values
@@ -60,6 +61,8 @@ def load_timm_resnet(folder: Folder) -> Pretrained:
     if len(size) != 3:
         config.refuse("input_size", "It must be the channels, the rows and the columns.")
     images = ImageFormat(size[1], size[2], size[0], "crop", share, interpolation=interpolation)
+    if images.rows == images.columns and share <= 1:
+        images = replace(images, exact_resize=True, rounds_as_timm=True)
     layers, preprocessing = _backbone(folder), Preprocessing(images, inputs=Scaling(mean, deviation))
     if "fc.weight" not in folder.tensors and outer.optional("num_classes") == 0:
         return Pretrained(layers, MeanSquaredError(), Signature(images.shape, preprocessing=preprocessing))

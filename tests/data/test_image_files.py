@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from veles_lite import BadFormatError
 from veles_lite.automatic import jobs
 from veles_lite.automatic.settings import Settings
-from veles_lite.data.files import pixels
+from veles_lite.data.files import images, pixels
 from veles_lite.data.preprocessing import ImageFormat
 from veles_lite.units import load_dataset
 
@@ -363,6 +363,29 @@ def test_a_jpeg_that_shrinks_while_it_is_decoded_shows_the_same(tmp_path, option
     expected = ImageOps.exif_transpose(Image.open(path)).convert("RGB").resize((48, 32))
     quick = pixels.read_image(path, ImageFormat(32, 48, 3, quick_resize=True))
     assert np.abs(quick.astype(int) - expected).mean() < 2
+
+
+XMP = b'<x:xmpmeta><rdf:Description tiff:Orientation="6"/></x:xmpmeta>'
+
+
+@pytest.mark.parametrize(
+    ("options", "spoil"),
+    [
+        ({"xmp": XMP}, bytes),
+        ({"xmp": XMP, "icc_profile": bytes(5000)}, bytes),
+        ({"keep_rgb": True}, bytes),
+        ({"format": "PNG"}, bytes),
+        ({"format": "MPO", "save_all": True, "append_images": [Image.new("RGB", (9, 9))]}, bytes),
+        ({}, lambda content: content + b"a video"),
+        ({}, lambda content: content.replace(b"\xff\xdb", b"\0\0\xff\xdb", 1)),
+    ],
+)
+def test_jpegs_as_cameras_and_editors_save_them(tmp_path, options, spoil):
+    path = photo(tmp_path / "a.jpg", **options)
+    path.write_bytes(spoil(path.read_bytes()))
+    quick, slow = (pixels.read_image(path, ImageFormat(32, 32, 3, quick_resize=own)) for own in (True, False))
+    assert np.abs(quick.astype(int) - slow).mean() < 2
+    assert images.survey([path])[0].rows == (420 if "xmp" in options else 300)
 
 
 def test_a_format_from_an_earlier_release_gives_the_pixels_that_it_did(tmp_path):

@@ -13,6 +13,7 @@ from veles_lite.devices.device import Device
 from veles_lite.snapshot import read_snapshot, understanding
 from veles_lite.units.layers.augmentation import RandomFlip
 from veles_lite.units.losses.elementwise import BinaryCrossEntropy
+from veles_lite.units.training.monitor import LAST_EPOCH
 from veles_lite.units.training.run_folder import LAST
 from veles_lite.units.training.training import Training
 
@@ -39,6 +40,7 @@ class MirroredTraining(Training):
                 self._mirror(earlier, "as in the run that is resumed")
             else:
                 trial = self._trial()
+                trial.decision.monitor = LAST_EPOCH  # the best would be the one that suits the plain images
                 trial.fit(device, self.seed if seed is None else seed, progress=False)
                 if self._cache:  # the trial's loader serves the same backbone's features
                     self._cache.unflipped = {name: own.x for name, own in trial.loader.data.splits.items()}

@@ -17,7 +17,7 @@ from benchmarks.races import peers, tables
 from benchmarks.races.race import Draw, Lineup, Peer, Target, Way, peer, race
 from veles_lite.units import Dataset, RandomFlip, RandomRotation, Sequential, load_dataset, load_model
 
-_PHOTO, _SIDE = (384, 512), 64
+_SIDE = 64
 _A_SECOND = Target(seconds=1)
 
 
@@ -91,11 +91,11 @@ def predict_frame(draw: Draw, size: str) -> Lineup:
     return Lineup(job, partial(load_model(snapshot, "cpu").predict, frame), [rival])
 
 
-def _photos(draw: Draw, count: int) -> list[Path]:
+def _photos(draw: Draw, count: int, size: tuple[int, int]) -> list[Path]:
     """Smooth colours with grain, which compress about as photographs do."""
-    grain, paths = draw.integers(16, *_PHOTO, 3).astype(np.uint8), []
+    grain, paths = draw.integers(16, *size, 3).astype(np.uint8), []
     for number in range(count):
-        colours = Image.fromarray(draw.integers(256, 6, 8, 3).astype(np.uint8)).resize(_PHOTO[::-1])
+        colours = Image.fromarray(draw.integers(256, 6, 8, 3).astype(np.uint8)).resize(size[::-1])
         paths.append(path := Path("photos", f"class{number % 2}", f"{number}.jpg"))
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(np.minimum(colours, 240) + grain).save(path, quality=85)
@@ -116,16 +116,26 @@ def _read_with_pillow(path: Path) -> np.ndarray:
         return np.asarray(image.resize((_SIDE, _SIDE)))
 
 
-def _read_with_opencv(path: Path) -> np.ndarray:
+def _read_with_opencv(scale: int, path: Path) -> np.ndarray:
     import cv2
 
-    pixels = cv2.imread(str(path), cv2.IMREAD_REDUCED_COLOR_4)
+    pixels = cv2.imread(str(path), getattr(cv2, f"IMREAD_REDUCED_COLOR_{scale}"))
     return cv2.resize(pixels, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)[..., ::-1]
 
 
 @race()
 def decode_jpegs(draw: Draw) -> Lineup:
-    paths = _photos(draw, draw.near(200))
+    return _decoding_race(draw, draw.near(200), (384, 512), scale=4)
+
+
+@race()
+def decode_large_jpegs(draw: Draw) -> Lineup:
+    return _decoding_race(draw, draw.near(32), (1500, 2000), scale=8)
+
+
+def _decoding_race(draw: Draw, count: int, size: tuple[int, int], scale: int) -> Lineup:
+    """`scale` is the most that such a JPEG can shrink by while it is decoded."""
+    paths = _photos(draw, count, size)
 
     def load() -> Dataset:
         """A cache would hold them decoded."""
@@ -134,10 +144,10 @@ def decode_jpegs(draw: Draw) -> Lineup:
 
     rivals = [
         Peer("Pillow", "PIL", lambda: [_decoding(paths, _read_with_pillow)]),
-        Peer("OpenCV", "cv2", lambda: [_decoding(paths, _read_with_opencv)]),
+        Peer("OpenCV", "cv2", lambda: [_decoding(paths, partial(_read_with_opencv, scale))]),
     ]
     ours = Way(load, answer=lambda: np.sort(_all_samples(load()), axis=0))
-    return Lineup(f"{len(paths)} of {_PHOTO[0]}×{_PHOTO[1]}, to {_SIDE}×{_SIDE}", ours, rivals, tolerance=0.05)
+    return Lineup(f"{len(paths)} of {size[0]}×{size[1]}, to {_SIDE}×{_SIDE}", ours, rivals, tolerance=0.05)
 
 
 @peer("PyTorch", "torch")
@@ -162,9 +172,17 @@ def _mean_image(augment: Callable[[], np.ndarray]) -> np.ndarray:
     return np.mean([augment().mean(axis=0) for _ in range(12)], axis=0)
 
 
-@race()
+@race(Target(2))
 def augment(draw: Draw) -> Lineup:
-    count, side, degrees = draw.near(128), draw.near(_SIDE), 15
+    return _augmenting_race(draw, draw.near(128), draw.near(_SIDE))
+
+
+@race(Target(2))
+def augment_large(draw: Draw) -> Lineup:
+    return _augmenting_race(draw, draw.near(32), draw.near(224))
+
+
+def _augmenting_race(draw: Draw, count: int, side: int, degrees: float = 15) -> Lineup:
     x = np.tile(draw.random.random((side, side, 3), np.float32), (count, 1, 1, 1))
     work = partial(Sequential(RandomFlip(), RandomRotation(degrees)), x, "cpu")
     ours = Way(work, answer=partial(_mean_image, work))

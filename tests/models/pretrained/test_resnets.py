@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -141,7 +142,8 @@ def test_finetune(tmp_path, monkeypatch, frozen):
     )
     assert result.exit_code == 0
     before, after = (u.load_model(tmp_path / name, "numpy") for name in ("model.safetensors", "run/best.safetensors"))
-    assert (after.classes, after.preprocessing) == (("a", "b"), before.preprocessing)
+    assert (after.classes, after.preprocessing.inputs) == (("a", "b"), before.preprocessing.inputs)
+    assert after.preprocessing.images == replace(before.preprocessing.images, exact_resize=False)
     assert after.predict(tmp_path / "photos/a").shape == (10, 2)
     for ours, theirs in zip(after.layers[1:3], before.layers[:2], strict=True):
         same = [np.array_equal(array.read(), theirs.state()[name].read()) for name, array in ours.state().items()]

@@ -28,6 +28,8 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "JPEG200
 _TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _GREY_MODES = ("1", "L", "LA", "La")
 _ORIENTATION = 274
+SIDEWAYS = (5, 6, 7, 8)
+"""The orientations that swap rows and columns."""
 _TURNS = {
     2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_270", 7: "TRANSVERSE",
     8: "ROTATE_90",
@@ -121,7 +123,7 @@ class PillowImage:
         image = self.image
         # A PNG's getexif would decode it, in case the tags come last. A TIFF's size is upright already.
         has_tags = image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info)
-        lies_sideways = has_tags and self.orientation() in (5, 6, 7, 8)
+        lies_sideways = has_tags and self.orientation() in SIDEWAYS
         rows, columns = image.size if lies_sideways else image.size[::-1]
         deep = np.uint16 if self.has_deep_colours or image.mode.startswith("I;16") else np.uint8
         dtype = {"F": np.float32, "I": np.uint16 if image.format == "PPM" else np.int32}.get(image.mode, deep)

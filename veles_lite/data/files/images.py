@@ -148,8 +148,8 @@ def _keeps_depth(paths: Sequence[Path], found: Sequence[Header]) -> bool:
 
 def decoded(paths: Sequence[Path], read: Callable[[Path], Values], largest: int) -> Iterator[Values]:
     """The batches that `read` gives, a few joined at a time, decoded on all cores. None has over `largest` values."""
-    cores = min(16, os.cpu_count() or 1)
-    ahead = max(1, min(_TASKS_A_THREAD * cores, _VALUES_AHEAD // largest))
+    count = min(16, os.cpu_count() or 1)
+    ahead = max(1, min(_TASKS_A_THREAD * count, _VALUES_AHEAD // largest))
     step = max(1, min(_FILES_A_TASK, len(paths) // ahead, _VALUES_AHEAD // (largest * ahead)))
 
     def read_some(start: int) -> Values:
@@ -157,7 +157,7 @@ def decoded(paths: Sequence[Path], read: Callable[[Path], Values], largest: int)
 
     def in_order() -> Iterator[Values]:
         tasks: deque[Future[Values]] = deque()
-        with ThreadPoolExecutor(cores) as threads:
+        with ThreadPoolExecutor(count) as threads:
             for start in range(0, len(paths), step):
                 tasks.append(threads.submit(read_some, start))
                 if len(tasks) == ahead:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import simplejpeg
 
-from veles_lite.data.files.decoding import MOST_BYTES, MOST_PIXELS, File, Header, PillowImage, opened, turned
+from veles_lite.data.files.decoding import MOST_BYTES, MOST_PIXELS, SIDEWAYS, File, Header, PillowImage, opened, turned
+from veles_lite.data.preprocessing import ImageFormat
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -32,14 +33,15 @@ def untagged_header(path: File) -> Header | None:
         return None
 
 
-def shrunk(path: File, side: int) -> Image.Image | None:
-    """A JPEG, upright, and decoded as small as it can be with neither side below this one."""
+def shrunk(path: File, wanted: ImageFormat) -> Image.Image | None:
+    """A JPEG, upright, and decoded as small as the format allows. If that stretches images, it has its size."""
     from PIL import Image
 
     try:
         untagged = _untagged_header((content := _content(path))[:_START_BYTES])
         if (header := untagged or _stored_header(content)) is None:
             return None
+        side = max(wanted.rows, wanted.columns)
         scale = next((scale for scale in _SCALES if min(header.rows, header.columns) >= scale * side), 1)
         values = simplejpeg.decode_jpeg(
             content, "GRAY" if header.channels == 1 else "RGB",
@@ -48,11 +50,18 @@ def shrunk(path: File, side: int) -> Image.Image | None:
     except (OSError, ValueError, MemoryError):  # Pillow bears with some damage, and names the rest
         return None
     picture = Image.fromarray(values[..., 0] if header.channels == 1 else values)
-    if untagged:
-        return picture
+    orientation = 1 if untagged else _orientation(path)
+    if wanted.resize == "stretch":
+        size = (wanted.rows, wanted.columns) if orientation in SIDEWAYS else (wanted.columns, wanted.rows)
+        box = 0, 0, header.columns / scale, header.rows / scale  # the last pixels lie partly outside the image
+        picture = picture.resize(size, Image.Resampling[wanted.interpolation.upper()], box, reducing_gap=1)
+    return turned(picture, orientation)
+
+
+def _orientation(path: File) -> int:
     with opened(path) as image:
         assert isinstance(image, PillowImage)
-        return turned(picture, image.orientation())
+        return image.orientation()
 
 
 def _content(path: File) -> bytes:

@@ -40,7 +40,7 @@ def sample_count(header: Header, path: object, wanted: ImageFormat) -> int:
 
 def read_samples(path: File, wanted: ImageFormat) -> Values:
     """All that the file holds, as a batch."""
-    if wanted.quick_resize and wanted.planes == 1 and (picture := jpegs.shrunk(path, max(wanted.rows, wanted.columns))):
+    if wanted.quick_resize and wanted.planes == 1 and (picture := jpegs.shrunk(path, wanted)):
         return _from_bytes(picture, len(picture.mode), path, wanted)[None]
     with opened(path, tinted=True) as image:
         if isinstance(image, PillowImage):

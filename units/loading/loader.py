@@ -34,7 +34,7 @@ from veles_lite.units.loading.trial import ExpectedBatch
 from veles_lite.units.parallel.ranks import Ranks
 
 SPLITS = ("train", "validation", "test")
-_ALWAYS_GRANTED = 4096
+_ALWAYS_GRANTED, _KEYS_AHEAD = 4096, 16
 # The values of a sample that one work-group copies.
 _PIECE = {"cpu": 2**16, "gpu": 2**10}
 # On a CPU, a work-group takes up to so many rows, with up to so many values in all.
@@ -123,6 +123,7 @@ class Loader(KernelUnit, Steady):
         self._pass_start, self._window_place = time.perf_counter(), Place("", 0, 0)
         self.pass_ended.set(False)
         self._resting = False
+        self._keys_ahead: dict[int, int] = {}
 
     def end_the_pass(self) -> None:
         """Leave out the batches that are still to come."""
@@ -130,6 +131,10 @@ class Loader(KernelUnit, Steady):
 
     def skip_a_pass(self) -> None:
         """Between two passes, take the place of all firings of the next. Their launches follow."""
+        if self.next_split == "train" and self.shuffle and self.epoch + 1 not in self._keys_ahead:
+            # One after another, they take a third of the time.
+            epochs = range(self.epoch + 1, self.epoch + 1 + _KEYS_AHEAD)
+            self._keys_ahead = {epoch: self._draw_key(epoch) for epoch in epochs}
         self._start_pass()
         self.end_the_pass()
         self.pass_ended.set(True)
@@ -370,7 +375,10 @@ class Loader(KernelUnit, Steady):
 
     def _shuffle_key(self, place: Place) -> int | None:
         shuffled = place.split == "train" and self.shuffle and not self.data.train.is_a_stream
-        return int(self.random(place.epoch).integers(2**31)) if shuffled else None
+        return (self._keys_ahead.get(place.epoch) or self._draw_key(place.epoch)) if shuffled else None
+
+    def _draw_key(self, epoch: int) -> int:
+        return int(self.random(epoch).integers(2**31))
 
     def _samples_from(self, place: Place, count: int) -> Values:
         """Those of this rank, among so many from the start of a batch on."""

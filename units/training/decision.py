@@ -1,7 +1,7 @@
 """The unit that scores each pass and decides when a run ends."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -61,7 +61,7 @@ class Decision(Unit, Steady):
     MAPPING = ("decision",)
     IS_BOOKKEEPING = True
     UNIT_ARGUMENTS = ("loader", "loss", "layers")
-    TRANSIENT = ("history", "best", "test", "best_state", "complete", "stop_asked", "finished")
+    TRANSIENT = ("history", "best", "test", "best_state", "state_arrays", "complete", "stop_asked", "finished")
 
     _train: dict[str, float | None]
 
@@ -130,6 +130,8 @@ class Decision(Unit, Steady):
         self.best: Epoch | None = None
         self.test: Score | None = None
         self.best_state: dict[Array, Values] = {}
+        self.state_arrays: Collection[Array] = ()
+        """The layers', while epochs are replayed, in which none can come or go."""
         self._latest_state: dict[Array, Values] = {}
         """What the last step left, once the best state is back in place."""
         self._train = {}
@@ -262,7 +264,8 @@ class Decision(Unit, Steady):
             self._finish()
 
     def _layers_state(self) -> dict[Array, Values]:
-        return {array: array.peek() for layer in self.layers for array in state_of(layer).values()}
+        arrays = self.state_arrays or (array for layer in self.layers for array in state_of(layer).values())
+        return {array: array.peek() for array in arrays}
 
     def _finish_between_steps(self) -> None:
         self._finish()

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from veles_lite.flow import stretches
+from veles_lite.flow.checkpoint import state_of
 from veles_lite.flow.schedule import Actions, Schedule
 from veles_lite.flow.shortcuts import all_pass, stays
 from veles_lite.flow.steady import Steady
@@ -105,7 +106,7 @@ class ShortEpochs:
 
     def _begin_epoch(self, actions: Firings, *, is_watched: bool) -> None:
         loader, recorded = self._loader, self._recording
-        self._recording, self._is_replaying = None, False
+        self._recording, self._is_replaying, self._decision.state_arrays = None, False, ()
         if is_watched:
             return
         if recorded is not None and recorded.checks is not None:
@@ -118,6 +119,7 @@ class ShortEpochs:
         elif self._number:  # a run's first steps put the optimizer's clocks right
             if self._replay.serves(actions):
                 self._is_replaying = self._replay.is_short(loader.train_seconds)
+                self._decision.state_arrays = self._replay.state_arrays
             else:
                 self._give_up()
 
@@ -145,6 +147,7 @@ class _Replay:
         assert recorded.checks is not None
         self._actions, self._is_unchanged = actions, all_pass(recorded.checks)
         self._length = sum(own.count for own in recorded) / sum(own.count for own in recorded.train)
+        self.state_arrays = [array for layer in decision.layers for array in state_of(layer).values()]
         self.train = _Pass(recorded.train, decision, order, actions)
         self.validation = _Pass(recorded.validation, decision, order, actions)
 

@@ -13,6 +13,7 @@ _PLANNED_STEPS = 512
 _LONGEST_STRIDE = 16
 # The rows that are planned past a stretch, for the ordinary steps before the next one.
 _SPARE_STEPS = 3
+_SHORT_STRETCH = 32
 
 
 class _Clock(Array):
@@ -49,7 +50,10 @@ class PlannedArray(Array):
         """After a step, call this before several more in a row, of launches that all read the table."""
         count, start = len(rows), self._position + 1
         if self._plan[start : start + count] != rows:
-            self._set_plan([*rows, *map(self._row_at, range(first + count, first + count + _SPARE_STEPS))])
+            # A plan that has served to its end is followed by a longer one, where an upload costs more than rows do.
+            has_served = count <= _SHORT_STRETCH and self._plan[start:] == rows[: len(self._plan) - start]
+            spare = min(2 * len(self._plan), _PLANNED_STEPS - count) if has_served else 0
+            self._set_plan([*rows, *map(self._row_at, range(first + count, first + count + max(spare, _SPARE_STEPS)))])
             self._next_rows, start = _SPARE_STEPS, 0
         self._position, self._step, self._row = start + count - 1, first + count - 1, rows[-1]
         self.version += count

@@ -61,6 +61,7 @@ def ragged():
 
 KINDS = {
     "one batch": lambda: few_rows(3, 2),
+    "many epochs": lambda: training(epochs=40),
     "whole batches": lambda: few_rows(8, 8),
     "rows": by_rows,
     "sequences": ragged,
@@ -69,7 +70,9 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=pytest.mark.slow) if kind == "sequences" else kind for kind in KINDS]
+)
 def test_kinds_of_runs(kind, cpu, replayed, monkeypatch):
     assert outcome(KINDS[kind](), cpu) == one_by_one(KINDS[kind], cpu, monkeypatch)
     assert replayed[-1][1] == "validation"

@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 from tests.backends import unavailable
 from tests.systems.wine import Windows
 from veles_lite.devices import host
+from veles_lite.testing import assert_close
 from veles_lite.units import load_model
 
 pytestmark = pytest.mark.sweep
@@ -25,6 +26,21 @@ PREDICTION = """if True:
     sys.addaudithook(lambda event, arguments: started.append(arguments) if event == "subprocess.Popen" else None)
     y = load_model(sys.argv[1], "cpu").predict(numpy.eye(8, dtype="float32").reshape(1, 8, 8, 1))
     print(y.tobytes().hex(), "veles_lite.compiler.executable" in sys.modules, bool(started))"""
+
+# A virtual environment's Python only starts the real one, which Wine would leave running after the kill.
+SERVING = """if True:
+    import http.client, json, os, subprocess, sys
+    os.environ["__PYVENV_LAUNCHER__"] = sys.executable
+    command = [sys._base_executable, "-m", "veles_lite", "serve", sys.argv[1], "--port", "0", "--batch-size", "1"]
+    server = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    try:
+        ready = next(line for line in server.stdout if line.startswith("Ready") or print(line))
+        client = http.client.HTTPConnection("127.0.0.1", int(ready.rpartition(":")[2]), timeout=120)
+        client.request("POST", "/predict", sys.argv[2], {"Content-Type": "application/json"})
+        print(json.dumps(json.load(client.getresponse())))
+    finally:
+        server.kill()
+        server.wait()"""
 
 PIPELINE = """
 import os
@@ -84,6 +100,16 @@ def test_a_stored_model_predicts_without_building_or_starting_anything(windows, 
     expected = load_model(model, "cpu").predict(np.eye(8, dtype=np.float32).reshape(1, 8, 8, 1)).tobytes().hex()
     first, second = (windows.run("python", "-c", PREDICTION, model.name).split() for _ in range(2))
     assert (first, second) == ([expected, "True", "True"], [expected, "False", "False"])
+
+
+def test_a_table_with_time_zones_trains_and_is_served(windows):
+    rows = [{"when": f"2024-{1 + n % 12:02}-{1 + n % 28:02}T10:00:00+01:00", "size": n % 7} for n in range(80)]
+    lines = ["when,size,price", *(f"{row['when']},{row['size']},{3.5 * row['size']}" for row in rows)]
+    (windows.home / "prices.csv").write_text("\r\n".join(lines))
+    windows.run("veles-lite", "train", "prices.csv", "--label", "price", "--out", "prices")
+    output = windows.run("python", "-c", SERVING, "prices\\best.safetensors", json.dumps({"rows": rows[:3]}))
+    answers = [answer["prediction"] for answer in json.loads(output.splitlines()[-1])["predictions"]]
+    assert_close(answers, load_model(windows.home / "prices/best.safetensors", "cpu").predict(rows[:3]).ravel())
 
 
 def test_a_killed_pipeline_resumes(windows):

@@ -28,7 +28,7 @@ class Windows:
         self.home.mkdir()
         self._install_python()
         self._wine(self._drive / "python" / "python.exe", "-m", "venv", ".venv", folder=self.home)
-        self.run("python", "-m", "pip", "install", "--no-compile", self._wheel(), "pytest", "hypothesis")
+        self.run("python", "-m", "pip", "install", "--no-compile", f"{self._wheel()}[serve]", "pytest", "hypothesis")
         shutil.copytree(ROOT / "tests", self.home / "tests", ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copy(ROOT / "pyproject.toml", self.home)
 

@@ -8,7 +8,7 @@ import pytest
 import veles_lite
 from veles_lite import units
 
-NEVER_AT_A_START = "PIL dateutil imagecodecs jinja2 ml_dtypes networkx pooch pyopencl tifffile"
+NEVER_AT_A_START = "PIL dateutil imagecodecs jinja2 ml_dtypes networkx pooch pyopencl simplejpeg tifffile"
 COMMAND = "from veles_lite.cli.app import main; sys.argv[1:] = {!r}.split(); main()"
 CPU = "import veles_lite; veles_lite.open_device('cpu')"
 

@@ -70,6 +70,7 @@ LARGE = {
     "moved": lambda: pictures(
         [u.Conv(16, 1), u.RandomFlip(), u.Concat(u.Tanh(), []), u.AvgPooling(2), u.Upsample(2), Reordered()]
     ),
+    "turned": lambda: pictures([u.RandomRotation(), u.Conv(11, 1)]),
     "joined": lambda: pictures([u.Conv(16, 1), u.Concat(*(u.Conv(1 + n % 2, 1) for n in range(14))), u.Conv(11, 1)]),
     "algebra": lambda: pictures([u.Conv(8, 1), Algebraic(), u.Conv(11, 1)]),
     "ordered": lambda: pictures([u.Conv(8, 1), Ordered(), u.Conv(11, 1)]),

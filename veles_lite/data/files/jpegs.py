@@ -7,7 +7,6 @@ import os
 from typing import TYPE_CHECKING
 
 import numpy as np
-import simplejpeg
 
 from veles_lite.data.files.decoding import MOST_BYTES, MOST_PIXELS, SIDEWAYS, File, Header, PillowImage, opened, turned
 from veles_lite.data.preprocessing import ImageFormat
@@ -35,6 +34,7 @@ def untagged_header(path: File) -> Header | None:
 
 def shrunk(path: File, wanted: ImageFormat) -> Image.Image | None:
     """A JPEG, upright, and decoded as small as the format allows. If that stretches images, it has its size."""
+    import simplejpeg
     from PIL import Image
 
     try:
@@ -85,6 +85,8 @@ def _stored_header(content: bytes) -> Header | None:
     """None if the content ends before the first pixel, or is of a kind or a size that Pillow must judge."""
     if not content.startswith(_FIRST_MARKER):
         return None
+    import simplejpeg
+
     try:
         rows, columns, colours, _ = simplejpeg.decode_jpeg_header(content)
     except (ValueError, KeyError):  # the second for a rare subsampling

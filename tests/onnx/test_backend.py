@@ -85,3 +85,10 @@ def test_the_interface():
     assert not backend.is_compatible(parsed("net (float[2, 2] x) => (float y) { y = Unique (x) }"))
     assert backend.supports_device("numpy")
     assert not backend.supports_device("abacus")
+
+
+def test_halves_are_computed_in_float32_and_rounded_once():
+    model = parsed("net (float16[2] a, float16[2] b) => (float16[2] y) { sum = Add (a, b)  y = Sub (sum, a) }")
+    (y,) = backend.run_model(model, [np.float16([2048, 4096]), np.float16([1, 0.5])], "numpy")
+    assert (y.dtype, y.tolist()) == (np.float16, [1, 0.5])
+    assert model.graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT16

@@ -45,7 +45,7 @@ def training_of(network, x=X, **options):
 
 @pytest.mark.parametrize("label", ["numpy", "cpu"])
 @pytest.mark.parametrize("exporter", EXPORTERS)
-def test_batch_norms_learn_as_pytorchs_do(exporter, label, tmp_path):
+def test_batch_norms_learn_as_pytorchs_do(exporter, label, tmp_path, caplog):
     net = normed()
     model = exported(net, tmp_path, X[:2], **FOR_TRAINING[exporter])
     for name, array in model.layers[0].weights().items():
@@ -53,6 +53,7 @@ def test_batch_norms_learn_as_pytorchs_do(exporter, label, tmp_path):
             net.state_dict()[name].copy_(torch.tensor(array.read()))
     assert_close(model.predict(X), net.eval()(torch.tensor(X)).detach())
     (training := training_of(model.network())).fit(open_backend(label), out=tmp_path)
+    assert "a.onnx" not in caplog.text
     optimizer = torch.optim.SGD(net.train().parameters(), 0.1)
     for x, y in zip(torch.tensor(X).split(4), torch.tensor(Y).split(4), strict=True):
         optimizer.zero_grad()

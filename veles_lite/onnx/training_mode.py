@@ -46,7 +46,9 @@ def what_training_lacks(file: File, result: str, weights: Collection[str], was_i
     lacking = []
     if kinds & {"Conv", "Gemm"} and not norms_that_learn(graph) and "LayerNormalization" not in kinds:
         lacking += [] if file.producer == _OURS else ["batch norm"]
-    if "Dropout" not in kinds and not was_in_training:
+    # PyTorch's newer exporter says only in its notes that a batch norm was in training.
+    notes = (note.value for node in norms_that_learn(graph) for note in node.proto.metadata_props)
+    if "Dropout" not in kinds and not was_in_training and not any("norm_legit_functional" in str(own) for own in notes):
         lacking.append("dropout")
     if lacking and file.producer:
         remedy = {

@@ -131,13 +131,19 @@ class Of(torch.nn.Module):
         return self.function(x, *self.parts)
 
 
-def from_torch(folder, net, example, free, opset=17, **options):
+def from_torch(folder, net, example, free, opset=17, device="numpy", **options):
     with warnings.catch_warnings(action="ignore"):
         named = {"input_names": ["x"], "dynamic_axes": {"x": {axis: f"axis{axis}" for axis in free}}}
         torch.onnx.export(
             net.eval(), (torch.zeros(example),), folder / "a.onnx", dynamo=False, opset_version=opset, **named
         )
-    return u.load_model(folder / "a.onnx", "numpy", **options)
+    return u.load_model(folder / "a.onnx", device, **options)
+
+
+@pytest.mark.parametrize("pick", [lambda y: y, lambda y: y[-1]], ids=["all", "last"])
+def test_a_fixed_batch_may_come_after_the_time(tmp_path, pick):
+    net, x = Of(lambda x, f: pick(f(x)[0]), nn.GRU(3, 4)), torch.randn(6, 5, 3)
+    assert_close(from_torch(tmp_path, net, (6, 1, 3), (), device="cpu").predict(x.numpy()), net(x).detach())
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ from veles_lite.models.any_size import AnySize, Route
 from veles_lite.models.batches import joined
 from veles_lite.models.imported.endings import ending_of
 from veles_lite.models.imported.gradients import GradientAt
-from veles_lite.models.imported.lengths import by_length
+from veles_lite.models.imported.lengths import by_length, has_more_sequences, one_by_one
 from veles_lite.models.imported.pixels import PixelRange, image_format
 from veles_lite.models.inputs import checked_samples
 from veles_lite.models.model import Model
@@ -186,7 +186,7 @@ class GraphModel(Model):
         parts = self._by_name(x)
         if any(is_pixels(part) or isinstance(part, Sequences) for part in parts.values()):  # the host prepares those
             return None
-        if (route := self._route(parts, result)) and not route.is_plain:
+        if has_more_sequences(self._file, parts) or ((route := self._route(parts, result)) and not route.is_plain):
             return None
         return self.session.free(self.session.checked(self._prepared(parts, slice(2)), any_batch=True), (result,))
 
@@ -339,8 +339,11 @@ class GraphModel(Model):
     def _batches(self, x: Any, result: str) -> Iterator[tuple[slice, Any]]:
         """Large images go in tiles, and those of a size that the graph refuses are padded."""
         parts = self._by_name(x)
+        run = partial(self._in_pieces, result=result)
         if any(isinstance(part, Sequences) for part in parts.values()):
-            return iter([(slice(None), by_length(self._file, parts, result, partial(self._in_pieces, result=result)))])
+            return iter([(slice(None), by_length(self._file, parts, result, run))])
+        if has_more_sequences(self._file, parts):
+            return iter([(slice(None), one_by_one(parts, run))])
         if (route := self._route(parts, result)) is None or route.is_plain:
             return self._in_pieces(parts, result)
         ((name, images),) = parts.items()

@@ -49,9 +49,8 @@ def test_the_model_gives_what_its_members_were_scored_by():
     ensemble = jobs.plan(table, "y", Settings(folds=2, epochs=3)).learner
     ensemble.training.fit("numpy")
     ensemble._shares = np.array([0.1, 0.2, 0.3, 0.4, 0.5])
-    first = ensemble.blended(first_fold_only=True)
-    expected = first.data.preprocessing.targets.undo(ensemble._outputs_of(0).members @ ensemble._shares)
-    assert_close(first.predict(first.data.validation.x), expected)
+    expected = ensemble.data.preprocessing.targets.undo(ensemble._outputs_of(0).members @ ensemble._shares)
+    assert_close(ensemble.scorer(first_fold_only=True).predict(ensemble.data.folds(2)[0].validation.x), expected)
 
 
 @pytest.mark.parametrize(
@@ -61,6 +60,14 @@ def test_a_small_table_gets_the_simple_function_behind_it(function, error):
     x = np.random.default_rng(0).normal(size=(400, 8))
     table = pandas.DataFrame(x).add_prefix("x").assign(y=function(x @ np.linspace(-0.4, 0.4, 8)))
     assert train(table, "y", device="numpy", epochs=2, folds=2).scores["test RMSE"] < error * table["y"].std()
+
+
+def test_a_few_columns_are_found_among_many():
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(200, 500)), random.integers(3, size=200)
+    x[np.arange(200), y] += 5
+    table = pandas.DataFrame(x).add_prefix("x").assign(y=y)
+    assert train(table, "y", device="numpy", epochs=2, folds=3).scores["cross-validation accuracy"] > 0.97
 
 
 def test_cross_validation_finds_nothing_in_noise():

@@ -13,7 +13,7 @@ from tests.models.pretrained.test_fine_tuning import reviews
 from tests.models.pretrained.test_resnets import small
 from tests.models.pretrained.tiny import saved
 from veles_lite import BadFormatError, VelesError
-from veles_lite.automatic import jobs
+from veles_lite.automatic import jobs, table_ensemble
 from veles_lite.automatic.settings import Settings
 from veles_lite.files import claimed
 from veles_lite.testing import assert_close
@@ -88,6 +88,7 @@ def test_folds_resume_export_and_overwrite_nothing(tmp_path):
         train(table, "price", **options)
     shutil.rmtree("run")
     with pytest.MonkeyPatch.context() as patch, pytest.raises(InterruptedError):
+        patch.setattr(table_ensemble, "_SECONDS_BETWEEN_SNAPSHOTS", 0)
         patch.setattr(Snapshotter, "write", interrupted_after(Snapshotter.write))
         train(table, "price", **options)
     assert not (tmp_path / "run/best.safetensors").exists()

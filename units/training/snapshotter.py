@@ -55,6 +55,8 @@ class Snapshotter(Unit, Steady):
     def __init__(self, recorder: Recorder, capture: Callable[[], Snapshot | None], *, name: str | None = None) -> None:
         super().__init__(name=name)
         self.recorder, self.seconds, self._capture = recorder, 300.0, capture
+        self.each_epoch = True
+        """Otherwise only the timer and the last epoch write a snapshot, so the best epoch must be the last."""
         self._timer: SnapshotTimer | None = None
         self._has_fired = False
 
@@ -80,7 +82,7 @@ class Snapshotter(Unit, Steady):
             return
         decision, timer, self._has_fired = self.recorder.decision, self._timer, False
         due, stopping = decision.loader.ranks.largest([timer is not None and timer.is_due(), decision.stop_asked])
-        if timer is not None and (due or decision.epoch_ended):
+        if timer is not None and (due or (decision.epoch_ended and (self.each_epoch or decision.finished))):
             # The test set comes after the last epoch, whose snapshot is written.
             timer.save(lambda: decision.loader.split != "test" and self.write(best_too=bool(decision.epoch_ended)))
         if stopping:

@@ -17,6 +17,7 @@ from veles_lite.units.layers.table_members import Additive
 _MOST_PIECES, _MOST_RAMPS = 12, 400
 _MOST_VALUES, _MOST_TERMS_TO_INVERT = 2**23, 1500
 _ITERATIONS, _LITTLE_NOISE = 12, 0.05
+_ROUNDS, _ROWS_FOR_A_FEATURE = 3, 5
 _PENALTY_OF_THE_INTERCEPT, _PENALTY, _STRONG_PENALTY = 0.1, 5.0, 10.0
 
 
@@ -68,7 +69,15 @@ class AdditiveMembers:
             noise = np.average((design.times(self.linear)[..., 0] - table.labels[rows, None]) ** 2, weights=weights)
             if noise < _LITTLE_NOISE:
                 self.linear = _Solver(design, weights, linear * (noise + 1e-6), 1).solve(table.labels[rows])
-        self.curved, self.logarithmic = solver.solve(table.labels[rows]), None
+        owners = np.concatenate([flags, numbers, numbers, np.repeat(numbers, pieces)]).astype(int)
+        freedom = np.ones((len(curved), len(table.folds), 1), np.float32)
+        # Among many features, a ridge spreads its weights over the noise. Each round shrinks the irrelevant more.
+        for _ in range(_ROUNDS if features * _ROWS_FOR_A_FEATURE > len(rows) else 1):
+            self.curved = solver.solve(table.labels[rows], freedom)
+            self.relevance = self._relevance(design, owners, features)
+            """(folds, features): how much each feature's function varies in the curved member, from 0 to 1."""
+            freedom[1:, :, 0] = self.relevance.T[[*owners, *np.repeat(categories, cardinalities).astype(int)]] + 0.01
+        self.logarithmic = None
         y = np.asarray(table.rows.y).ravel()[rows]
         if table.outputs == 1 and y.min() > 0:
             # Their unit is the mean, which keeps the exponentials far from overflow.
@@ -79,9 +88,6 @@ class AdditiveMembers:
             self.logarithmic[0, :, 0] += np.log(
                 (y / self._unit @ weights + 1e-9) / (np.sum(guesses * weights, 0) + 1e-9)
             )
-        owners = np.concatenate([[-1], flags, numbers, numbers, np.repeat(numbers, pieces)]).astype(int)
-        self.relevance = self._relevance(design, owners, features)
-        """(folds, features): how much each feature's function varies in the curved member."""
 
     def outputs(self, x: Values, fold: int) -> Values:
         """(rows, outputs, members), as the layers of `weighted` would give them."""
@@ -114,16 +120,14 @@ class AdditiveMembers:
 
     def _relevance(self, design: Design, owners: Values, features: int) -> Values:
         some = slice(None, None, 1 + len(design.terms) // 500)
-        terms, spreads = design.terms[some], np.zeros((features, len(self._table.folds)))
-        functions = {
-            feature: np.tensordot(terms[:, owners == feature], self.curved[: len(owners)][owners == feature], 1)
-            for feature in np.unique(owners[1:])
-        }
+        count, spreads = 1 + len(owners), np.zeros((features, len(self._table.folds)))
+        terms, weights = design.terms[some, 1:], self.curved[1:count]
+        for feature in np.unique(owners):
+            own = np.flatnonzero(owners == feature)
+            spreads[feature] = np.tensordot(terms[:, own], weights[own], 1).var(axis=0).mean(axis=-1)
         for feature, rows in zip(self._arguments[1], design.category_rows[some].T, strict=True):
-            functions[feature] = self.curved[len(owners) + rows]
-        for feature, values in functions.items():
-            spreads[feature] = np.sqrt(values.var(axis=0).mean(axis=-1))
-        return spreads.T
+            spreads[feature] = self.curved[count + rows].var(axis=0).mean(axis=-1)
+        return np.sqrt(spreads / (spreads.max(axis=0) + 1e-30)).T
 
 
 class _Solver:
@@ -145,21 +149,24 @@ class _Solver:
             ridge = np.diag(penalties[self._used][: terms.shape[1]] + 1e-6 * sums[0])
             self._inverse = np.linalg.inv(scaled.T @ scaled + ridge)
 
-    def solve(self, labels: Values) -> Values:
+    def solve(self, labels: Values, freedom: Values | None = None) -> Values:
+        """Each penalty is divided by the square of its `freedom`, which is (terms, folds, 1)."""
+        freedom = np.ones((1, 1, 1), np.float32) if freedom is None else freedom[self._used]
+        penalties = self._penalties / freedom**2
         shape = self._weights.shape[1], self._outputs
         solution, outputs = (np.zeros((count, *shape), np.float32) for count in (len(self._penalties), len(labels)))
         direction, last_gradient, last_size = 0 * solution, 0 * solution, np.inf
         for _ in range(_ITERATIONS):
             slopes, chances = slopes_of(outputs, labels.astype(np.float32))
             gradient = self._design.transposed_times(self._weights * slopes, self._categories)
-            gradient += self._penalties * solution
-            step = self._preconditioned(gradient)
+            gradient += penalties * solution
+            step = freedom * self._preconditioned(freedom * gradient)
             # Polak and Ribière's rule.
             direction = np.maximum(_dot(step, gradient - last_gradient) / last_size, 0) * direction - step
             last_gradient, last_size = gradient, _dot(step, gradient) + 1e-30
             change = self._design.times(direction)
             centred = change if chances is None else chances * (change - (chances * change).sum(-1, keepdims=True))
-            curvature = _dot(self._weights * centred, change) + _dot(self._penalties * direction, direction)
+            curvature = _dot(self._weights * centred, change) + _dot(penalties * direction, direction)
             length = -_dot(gradient, direction) / (curvature + 1e-30)
             solution += length * direction
             outputs += length * change

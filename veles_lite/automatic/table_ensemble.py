@@ -11,14 +11,21 @@ from veles_lite.automatic.additive import AdditiveMembers
 from veles_lite.automatic.blending import shares_of
 from veles_lite.automatic.folds import FoldedRows, folds_of, latest_fold
 from veles_lite.data.dataset import Dataset
+from veles_lite.data.known_samples import known_samples
 from veles_lite.data.rows import chunks
+from veles_lite.data.signature import Signature
 from veles_lite.data.split import Split
+from veles_lite.devices.device import Device
+from veles_lite.models.model import Model
+from veles_lite.selection import as_device
 from veles_lite.transforms.function import jit
 from veles_lite.units import AdamW, Cosine, MeanSquaredError, Merge, SoftmaxCrossEntropy, Training, Warmup
 from veles_lite.units.layers.layer import Layer
 from veles_lite.units.layers.normalization import Affine
 from veles_lite.units.layers.table_members import MemberEmbedding, MemberPerceptrons, MemberSum
+from veles_lite.units.losses.loss import Loss
 from veles_lite.units.losses.members import MemberLoss
+from veles_lite.units.networks.building import build_network
 from veles_lite.units.training.monitor import LAST_EPOCH
 
 # These were chosen on the development tables of benchmarks/tables.py.
@@ -29,6 +36,7 @@ _MOST_EPOCHS, _FEWEST_EPOCHS, _ROWS_IN_ALL = 32, 12, 160_000
 _MOST_PERIODIC, _COPIES_OF_A_SINGLE_FOLD = 200, 3
 
 _MOST_HELD_ROWS, _MOST_HELD_VALUES, _PARTS = 20_000, 2**22, 5
+_SECONDS_BETWEEN_SNAPSHOTS, _ROWS_AT_ONCE = 5, 2048
 
 
 class Held(NamedTuple):
@@ -39,7 +47,7 @@ class Held(NamedTuple):
 
 
 class TableEnsemble:
-    """Once `training` has run, `blended` gives the model.
+    """Once `training` has run, `model` and `blended` give the result.
 
     No member picks its epoch. All run to their end, and the blend tempers those that have overfitted.
 
@@ -77,8 +85,9 @@ class TableEnsemble:
         batch_size = 16 if rows < 200 else 64 if rows < 3000 else 128 if rows < 20_000 else 256
         epochs = self._epochs or int(np.clip(_ROWS_IN_ALL // rows, _FEWEST_EPOCHS, _MOST_EPOCHS))
         embedding, perceptrons = self._perceptrons(len(self._table.folds))
-        shares = relevance / (relevance.max(axis=1, keepdims=True) + 1e-30) + 0.01
-        embedding.scale_features(1.3 * np.stack([shares**power for power in _POWERS_OF_RELEVANCE], axis=1))
+        embedding.scale_features(
+            1.3 * np.stack([(relevance + 0.01) ** power for power in _POWERS_OF_RELEVANCE], axis=1)
+        )
         decay = _WEIGHT_DECAY * min(1, _STEPS_OF_FULL_DECAY / (epochs * math.ceil(rows / batch_size)))
         training = Training(
             self._table.side_by_side(batch_size),
@@ -89,29 +98,30 @@ class TableEnsemble:
             batch_size=batch_size,
             monitor=LAST_EPOCH,
         )
-        training.recorder.reports = False
+        # Its epochs may take less time than their snapshots would.
+        training.recorder.reports, training.snapshotter.each_epoch = False, False
+        training.snapshotter.seconds = _SECONDS_BETWEEN_SNAPSHOTS
         return training
 
-    def blended(self, *, first_fold_only: bool = False) -> Training:
-        """The model, to save and to score. It is initialized on numpy, which compiles nothing."""
-        folds, additive = slice(1 if first_fold_only else self._kept), self._additive
-        of_kinds, (linear, curved, *others) = np.split(self._shares, [len(_FREQUENCY_SCALES)])
-        total: Any = MemberSum()
-        total.shares = np.tile(of_kinds / folds.stop, (folds.stop, 1)).astype(np.float32)
-        weights = (linear * additive.linear + curved * additive.curved)[:, folds].mean(axis=1)
-        branches: list[list[Layer]] = [[*self._trained_perceptrons(folds), total], [additive.layer(weights)]]
-        if additive.logarithmic is not None and others[0]:
-            scaling = Affine(name="scaling")
-            for array, value in zip((scaling.factors, scaling.offsets), additive.exponential_scaling, strict=True):
-                array.write(np.full(1, others[0] * value, np.float32))
-            branches.append([additive.layer(additive.logarithmic[:, folds].mean(axis=1), logarithmic=True), scaling])
-        data = self.data
-        if self.fold_count > 1:
-            data = data.folds(self.fold_count)[0] if first_fold_only else data.merge_validation()
-        loss = SoftmaxCrossEntropy(class_weights=self._class_weights) if data.classes else MeanSquaredError()
-        blend = Training(data, Merge(*branches).freeze(), loss, batch_size=256)
+    def blended(self) -> Training:
+        """The model, to save. It is initialized on numpy, which compiles nothing."""
+        blend = Training(self._as_learnt, self._network(slice(self._kept)), self._loss(), batch_size=256)
         blend.initialize("numpy", seed=self.training.seed)
         return blend
+
+    def model(self, device: Device) -> Model:
+        model = Model(
+            build_network(self._network(slice(self._kept))), self._loss(), Signature.of(self.data), device, 256
+        )
+        model.known_samples = known_samples(self._as_learnt)
+        return model
+
+    def scorer(self, *, first_fold_only: bool = False) -> Model:
+        """The model on numpy, where a few calls take less time than compiling would."""
+        network = build_network(self._network(slice(1 if first_fold_only else self._kept)))
+        model = Model(network, self._loss(), Signature.of(self.data), as_device("numpy"), _ROWS_AT_ONCE)
+        model.pads_batches = model.picks_batch_size = False
+        return model
 
     def held_out(self) -> tuple[Split, Values]:
         """Rows and their outputs. No weight or share that gave a row's outputs was fitted to that row."""
@@ -128,6 +138,11 @@ class TableEnsemble:
         rows, members = self._outputs_of(self._kept)
         outputs = members @ self._shares_by(np.isin(self._held.rows, self._table.folds[-1].train))
         return self._table.rows.subset(rows), outputs.astype(np.float32)
+
+    @cached_property
+    def _as_learnt(self) -> Dataset:
+        """Folds have learnt from the validation set too."""
+        return self.data.merge_validation() if self.fold_count > 1 else self.data
 
     @cached_property
     def _additive(self) -> AdditiveMembers:
@@ -148,8 +163,24 @@ class TableEnsemble:
         rows, members = self._held.rows[chosen], self._held.members[chosen]
         return shares_of(members, self._table.labels[rows], self._table.weights[rows])
 
+    def _loss(self) -> Loss:
+        return SoftmaxCrossEntropy(class_weights=self._class_weights) if self.data.classes else MeanSquaredError()
+
+    def _network(self, folds: slice) -> Merge:
+        additive = self._additive
+        of_kinds, (linear, curved, *others) = np.split(self._shares, [len(_FREQUENCY_SCALES)])
+        total: Any = MemberSum()
+        total.shares = np.tile(of_kinds / folds.stop, (folds.stop, 1)).astype(np.float32)
+        weights = (linear * additive.linear + curved * additive.curved)[:, folds].mean(axis=1)
+        branches: list[list[Layer]] = [[*self._trained_perceptrons(folds), total], [additive.layer(weights)]]
+        if additive.logarithmic is not None and others[0]:
+            scaling = Affine(name="scaling")
+            for array, value in zip((scaling.factors, scaling.offsets), additive.exponential_scaling, strict=True):
+                array.write(np.full(1, others[0] * value, np.float32))
+            branches.append([additive.layer(additive.logarithmic[:, folds].mean(axis=1), logarithmic=True), scaling])
+        return Merge(*branches).freeze()
+
     def _outputs_of(self, fold: int) -> Held:
-        """On numpy: so few rows take less time there than compiling would."""
         table, (embedding, perceptrons) = self._table, self._trained_perceptrons(slice(fold, fold + 1))
         run, rows = jit(lambda x: perceptrons(embedding(x))[:, 0], device="numpy"), table.folds[fold].held
         most = min(_MOST_HELD_ROWS, _MOST_HELD_VALUES // table.outputs) // self.fold_count

@@ -12,14 +12,12 @@ from rich.console import Console
 from veles_lite.automatic import jobs
 from veles_lite.automatic.settings import Job, Settings
 from veles_lite.automatic.table_ensemble import TableEnsemble
-from veles_lite.data.known_samples import known_samples
-from veles_lite.data.signature import Signature
 from veles_lite.devices.device import Device
 from veles_lite.files import replace_file
 from veles_lite.models.model import Model
 from veles_lite.notebooks import in_a_notebook
 from veles_lite.report import page
-from veles_lite.report.scores import Figure, figures_of, figures_of_outputs, scored_figures
+from veles_lite.report.scores import MOST_SAMPLES, Figure, figures_of, figures_of_outputs, scored_figures, some_of
 from veles_lite.units import Dataset, Training
 from veles_lite.units.parallel.launcher import world
 from veles_lite.units.training import display
@@ -71,9 +69,8 @@ def train(
     console.print(f"Device {display.describe_device(device)}. {device.reason}\n")
     run = Run(device, seed, folder, resume, console, {"job": plan.job, **settings})
     if isinstance(plan.learner, TableEnsemble):
-        final, figures = _train_ensemble(plan.learner, run)
-        model = Model(final.flat_network, final.loss, Signature.of(final.data), device, final.batch_size)
-        model.known_samples = known_samples(final.data)
+        figures = _train_ensemble(plan.learner, run)
+        model = plan.learner.model(device)
     else:
         final = run.fit(plan.learner, folder)
         model, figures = final.as_model(), scored_figures(final, ["test", "validation"])
@@ -101,28 +98,32 @@ class Run:
         return training
 
 
-def _train_ensemble(ensemble: TableEnsemble, run: Run) -> tuple[Training, list[Figure]]:
+def _train_ensemble(ensemble: TableEnsemble, run: Run) -> list[Figure]:
     """Its perceptrons train in a folder of their own, inside that of the results."""
     folder = run.folder if world().leads else None
     with claimed_for_a_run(folder, run.resume, ENSEMBLE) if folder else contextlib.nullcontext():
-        members, final = run.fit(ensemble.training, run.folder and run.folder / MEMBERS), ensemble.blended()
-        data = ensemble.data
-        test = final.evaluate(data.test) if data.test else None
-        figures = figures_of("test", test, data.splits["test"], data) if test else []
+        members, data = run.fit(ensemble.training, run.folder and run.folder / MEMBERS), ensemble.data
+        scorer = ensemble.scorer()
+        figures, test = [], None
+        if data.test:
+            test = scorer.evaluate(samples := some_of(data.test, MOST_SAMPLES)[1])
+            figures += figures_of("test", test, samples, data)
         held_out = "cross-validation" if ensemble.fold_count > 1 else "validation"
-        figures += figures_of_outputs(held_out, final, *ensemble.held_out())
+        figures += figures_of_outputs(held_out, scorer, data, *ensemble.held_out())
         if ensemble.dates:
-            how = f"the latest by {ensemble.dates!r}, learning from the earlier ones"
-            figures += [replace(own, which=how) for own in figures_of_outputs("latest", final, *ensemble.latest())]
+            which = f"the latest by {ensemble.dates!r}, learning from the earlier ones"
+            latest = figures_of_outputs("latest", scorer, data, *ensemble.latest())
+            figures += [replace(figure, which=which) for figure in latest]
         if folder:
-            final.save(folder / BEST)
-            first_fold = ensemble.blended(first_fold_only=True)
-            replace_file(folder / REPORT, page.render(members, page.Blend(data, final, first_fold, figures, folder)))
+            (final := ensemble.blended()).save(folder / BEST)
+            first_fold = data.folds(ensemble.fold_count)[0] if ensemble.fold_count > 1 else data
+            blend = page.Blend(folder, data, final.layers, figures, ensemble.scorer(first_fold_only=True), first_fold)
+            replace_file(folder / REPORT, page.render(members, blend))
             summary = members.recorder.summary() | {"folds": ensemble.fold_count}
             summary |= {"test_loss": test and test.loss, "test_accuracy": test and test.accuracy}
             summary |= {figure.name.replace(" ", "_").lower(): figure.value for figure in figures}
             replace_file(folder / SUMMARY, f"{json.dumps(summary, indent=2)}\n".encode())
-    return final, figures
+    return figures
 
 
 def _print_figures(console: Console, figures: list[Figure]) -> None:

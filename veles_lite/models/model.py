@@ -84,6 +84,8 @@ class Model:
         self.known_samples: Known = {}
         self.one_bucket = False
         """Whether several samples always run as a whole batch, so that fewer programs serve."""
+        self.pads_batches = True
+        """Whether fewer samples than `batch_size` are padded to a power of two, so that fewer programs serve."""
         self.picks_batch_size = True
         """Whether it may take more than `batch_size` samples at once, where they don't affect each other."""
         self._direct: dict[tuple[Shape, np.dtype[Any], Loss], tuple[FreeFunction, int]] = {}
@@ -626,6 +628,8 @@ class Model:
 
     def _bucket(self, samples: int) -> int:
         """The batch size that serves so many samples: the next power of two, or at most `batch_size`."""
+        if not self.pads_batches:
+            return min(self.batch_size, samples)
         whole = self.one_bucket and samples > 1
         return self.batch_size if whole else min(self.batch_size, 1 << int(samples - 1).bit_length())
 

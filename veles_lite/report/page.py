@@ -25,24 +25,27 @@ from veles_lite.units.training.reporter import worth_showing
 from veles_lite.units.training.status import unit_seconds, working_units
 
 if TYPE_CHECKING:
+    from veles_lite.models.model import Model
+    from veles_lite.units.layers.layer import Layer
     from veles_lite.units.training.training import Training
 
 _LIBRARIES = ("numpy", "ziglang", "pyopencl", "cuda-bindings", "pycuda", "pillow", "safetensors")
 
 
 class Blend(NamedTuple):
-    """What was made of a training's members, and the same of its first fold, whose validation set it hasn't seen."""
+    """What was made of a training's members."""
 
-    data: Dataset
-    final: Training
-    first_fold: Training
-    figures: list[Figure]
     folder: Path
+    data: Dataset
+    layers: list[Layer]
+    figures: list[Figure]
+    first_members: Model
+    first_fold: Dataset
+    """Those members haven't learnt from its validation set."""
 
 
 def render(training: Training, blend: Blend | None = None) -> bytes:
     """Renders report.html."""
-    final, examined = (blend.final, blend.first_fold) if blend else (training, training)
     decision, obstacle, data = training.decision, training.why_not_alone(), (blend or training).data
     figures = blend.figures if blend else [] if obstacle else scored_figures(training, ["test", "validation"])
     trained = training.data.train.samples * len(decision.history)
@@ -57,14 +60,17 @@ def render(training: Training, blend: Blend | None = None) -> bytes:
         for name, curves in decision.history.curves().items()
         if name in shown or not name.endswith("_loss")
     ]
-    found = None if obstacle else findings.examine(examined.as_model(), examined.data)
+    found, columns = None, []
+    if not obstacle:
+        examined = (blend.first_members, blend.first_fold) if blend else (training.as_model(), data)
+        found, columns = findings.examine(*examined), important_columns(*examined, trained)
     page = template(Path(__file__).with_name("report.html.jinja")).render(
         title=(blend.folder if blend else training.recorder.path_of("")).resolve().name,
         figures=figures,
         of_folds=blend is not None,
         data=data,
         counts=[] if (counts := class_counts(data)) is None else [*zip(data.classes or (), counts, strict=True)],
-        columns=[] if obstacle else important_columns(examined.as_model(), examined.data, trained),
+        columns=columns,
         decision=decision,
         seconds=sum(epoch["train_seconds"] for epoch in decision.history),
         charts=charts,
@@ -73,7 +79,10 @@ def render(training: Training, blend: Blend | None = None) -> bytes:
         found=found,
         confusions=_worst_confusions(found),
         filters=findings.first_filters(training.layers),
-        layers=[(layer, shapes_text(layer.output, 1), sum(t.size for t in tensors(layer))) for layer in final.layers],
+        layers=[
+            (layer, shapes_text(layer.output, 1), sum(t.size for t in tensors(layer)))
+            for layer in (blend or training).layers
+        ],
         times=_milliseconds(training),
         graph=drawings.graph(*outline(training)),
         settings=_settings(training, data),

@@ -16,9 +16,10 @@ from veles_lite.data.split import Split
 from veles_lite.models.evaluation import Evaluation
 
 if TYPE_CHECKING:
+    from veles_lite.models.model import Model
     from veles_lite.units.training.training import Training
 
-_MOST_SAMPLES, _MOST_VALUES = 20_000, 2**24
+MOST_SAMPLES, _MOST_VALUES = 20_000, 2**24
 _MOST_SIZES = 16
 """Each size of image compiles a program. With more, their crops are scored."""
 _Z = 1.96
@@ -67,17 +68,17 @@ def some_of(split: Split, most: int) -> tuple[Values, Split]:
 def scored_figures(training: Training, splits: Sequence[str]) -> list[Figure]:
     data, figures = training.data, []
     for name in (name for name in splits if name in data.splits):
-        samples = some_of(data.splits[name], _MOST_SAMPLES)[1]
+        samples = some_of(data.splits[name], MOST_SAMPLES)[1]
         whole = data.whole_images.get(name)
         scored = whole if whole and len(whole.sizes()) <= _MOST_SIZES else samples
         figures += figures_of(name, training.evaluate(scored, metrics=None), samples, data)
     return figures
 
 
-def figures_of_outputs(split: str, training: Training, samples: Split, outputs: Values) -> list[Figure]:
-    """As if its layers had given these outputs."""
-    result = training.as_model().score_outputs(split, [(samples, [(slice(None), outputs)])], None)
-    return figures_of(split, result, samples, training.data)
+def figures_of_outputs(split: str, model: Model, data: Dataset, samples: Split, outputs: Values) -> list[Figure]:
+    """As if the model had given these outputs."""
+    result = model.score_outputs(split, [(samples, [(slice(None), outputs)])], None)
+    return figures_of(split, result, samples, data)
 
 
 def figures_of(split: str, result: Evaluation, samples: Split, data: Dataset) -> list[Figure]:

@@ -70,6 +70,11 @@ def test_a_few_columns_are_found_among_many():
     assert train(table, "y", device="numpy", epochs=2, folds=3).scores["cross-validation accuracy"] > 0.97
 
 
+def test_a_single_row_to_blend_by():
+    result = train([{"a": a, "y": a + 0.5} for a in (0.1, 0.9, 0.4, 0.7)], "y", device="numpy", epochs=1)
+    assert result.scores["validation RMSE"] < 1
+
+
 def test_cross_validation_finds_nothing_in_noise():
     """Picking anything by the rows that score it would beat the mean."""
     ratios = []

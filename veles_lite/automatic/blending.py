@@ -7,6 +7,8 @@ from veles_lite.array import Values
 _NEWTON_STEPS = 8
 _PRIOR = 20.0
 """The precision of a Gaussian prior around equal shares. It decides only where the rows are few."""
+_LEAST_SQUARES = 0.1
+"""It is added to the sum of the squared errors, so that a few rows which are fitted exactly prove nothing."""
 
 
 def slopes_of(outputs: Values, labels: Values) -> tuple[Values, Values | None]:
@@ -32,7 +34,7 @@ def shares_of(members: Values, labels: Values, weights: Values) -> Values:
     for _ in range(_NEWTON_STEPS):
         slopes, chances = slopes_of((flat @ shares).reshape(members.shape[:2]), labels)
         if chances is None:
-            scales = weights / (np.average(slopes[:, 0] ** 2, weights=weights) + 1e-12)
+            scales = weights * weights.sum() / (weights @ slopes[:, 0] ** 2 + _LEAST_SQUARES)
             curvature = (flat.T * scales) @ flat
         else:
             scales, means = weights, np.einsum("rom,ro->rm", members, chances)

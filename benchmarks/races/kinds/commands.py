@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.races import tables
 from benchmarks.races.processes import python, script
-from benchmarks.races.race import Draw, Lineup, Peer, Timed, UnavailableError, race
+from benchmarks.races.race import Draw, Lineup, Peer, Target, Timed, UnavailableError, race
 from benchmarks.races.steps import fashion_mnist
 
 _COMMAND = "from veles_lite.cli.app import main; main()"
@@ -35,6 +35,18 @@ _TREES = """
     x, test_x, y, test_y = train_test_split(frame.drop(columns="kind"), frame["kind"], test_size=0.1, random_state=0)
     print(f"test accuracy {HistGradientBoostingClassifier().fit(x, y).score(test_x, test_y):.2%}")
 """
+_TIMED_REPORT = """
+    import time
+    from veles_lite.report import page
+
+    def render(*arguments, untimed=page.render):
+        start = time.perf_counter()
+        html = untimed(*arguments)
+        print("The report took", time.perf_counter() - start)
+        return html
+
+    page.render = render
+"""
 
 
 def _accuracy(output: str) -> float:
@@ -54,14 +66,33 @@ def predict(draw: Draw, size: str) -> Lineup:
     return Lineup(f"A CSV of {job}", ours, [Peer("onnxruntime", "pandas onnxruntime", lambda: [theirs])])
 
 
-@race(table=["narrow", "wide"], long=["wide"])
-def train(draw: Draw, table: str) -> Lineup:
+def _train_command(draw: Draw, table: str, *first: str) -> tuple[list[str], str]:
+    """Python's arguments to train on a table that it writes, after running `first`. And the table's size."""
     frame, job = tables.drawn_table(draw, 500, 18 if table == "narrow" else 1000)
     frame.to_csv("table.csv", index=False)
     fresh_folder = "import sys, tempfile; sys.argv += ['--out', tempfile.mkdtemp(dir='.')]"
-    arguments = [*script(fresh_folder, _COMMAND), "train", "table.csv", "--label", tables.LABEL]
+    return [*script(*first, fresh_folder, _COMMAND), "train", "table.csv", "--label", tables.LABEL], f"A CSV of {job}"
+
+
+@race(table=["narrow", "wide"], long=["wide"])
+def train(draw: Draw, table: str) -> Lineup:
+    arguments, job = _train_command(draw, table)
     ours, trees = python(arguments, draw.options.checkout, read=_accuracy), python(script(_TREES), read=_accuracy)
-    return Lineup(f"A CSV of {job}", ours, [Peer("boosted trees", "pandas sklearn", lambda: [trees])], tolerance=0.15)
+    return Lineup(job, ours, [Peer("boosted trees", "pandas sklearn", lambda: [trees])], tolerance=0.15)
+
+
+@race(Target(10), table=["narrow", "wide"])
+def report(draw: Draw, table: str) -> Lineup:
+    """The time that `train` spends on its report, against that of its whole process."""
+    arguments, job = _train_command(draw, table, _TIMED_REPORT)
+    process = python(arguments, draw.options.checkout, read=str)
+
+    def ours() -> Timed:
+        output = process().answer
+        return Timed(_accuracy(output), float(re.findall(r"The report took (\S+)", output)[0]))
+
+    whole = python(arguments, draw.options.checkout, read=_accuracy)
+    return Lineup(job, ours, [Peer("the whole run", "pandas", lambda: [whole])])
 
 
 def _with_memory(process: Callable[[], Timed]) -> Callable[[], Timed]:

@@ -120,7 +120,7 @@ class TableClassifier(ClassifierMixin, _TableEstimator):  # type: ignore[misc]
 
     Args:
         epochs: By default they follow from the number of rows.
-        folds: It blends members that have each held out one of so many parts: by default five for up to 50,000 rows.
+        folds: Its members each hold out one of so many parts: by default eight, or fewer for large tables.
         categorical: Names of a frame's columns, or places in an array, to read as categories.
         ignore: The same, to leave out.
         device: As for `open_device`.

@@ -48,7 +48,7 @@ def test_the_model_gives_what_its_members_were_scored_by():
     table = pandas.DataFrame({"a": a, "b": b, "shop": [f"shop {number}" for number in shop], "y": y})
     ensemble = jobs.plan(table, "y", Settings(folds=2, epochs=3)).learner
     ensemble.training.fit("numpy")
-    ensemble._shares = np.array([0.1, 0.2, 0.3, 0.4, 0.5])
+    ensemble._shares = np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.6])
     expected = ensemble.data.preprocessing.targets.undo(ensemble._outputs_of(0).members @ ensemble._shares)
     assert_close(ensemble.scorer(first_fold_only=True).predict(ensemble.data.folds(2)[0].validation.x), expected)
 

@@ -18,7 +18,8 @@ from veles_lite.errors import BadFormatError
 from veles_lite.units import Dataset
 
 _MOST_NUMBERED_CLASSES, _WORDS_OF_PROSE = 10, 4
-_FOLDS, _MOST_ROWS_FOR_FOLDS, _MOST_VALUES_FOR_FOLDS = 5, 50_000, 2**24
+_FEW_FOLDS, _MOST_ROWS_FOR_FOLDS, _MOST_VALUES_FOR_FOLDS = 5, 50_000, 2**24
+_MANY_FOLDS, _MOST_ROWS_FOR_MANY_FOLDS = 8, 10_000
 
 
 def open_table(data: Any, label: str | None, settings: Settings) -> Table:
@@ -67,5 +68,6 @@ def folds_for(data: Dataset, settings: Settings) -> int:
         return 1 if settings.folds is None else settings.folds
     rows = data.train.samples + data.validation.samples
     units = len({*data.groups["train"], *data.groups["validation"]}) if data.groups else rows // 4
-    is_small = rows <= _MOST_ROWS_FOR_FOLDS and rows * data.train.x.shape[1] <= _MOST_VALUES_FOR_FOLDS
-    return _FOLDS if is_small and units >= _FOLDS else 1
+    if rows > _MOST_ROWS_FOR_FOLDS or rows * data.train.x.shape[1] > _MOST_VALUES_FOR_FOLDS or units < _FEW_FOLDS:
+        return 1
+    return min(units, _MANY_FOLDS) if rows <= _MOST_ROWS_FOR_MANY_FOLDS else _FEW_FOLDS

@@ -144,14 +144,16 @@ def test_every_type_of_column_gives_what_its_text_does(tmp_path, rows):
             "flag": pandas.array([None if own % 6 == 0 else own % 2 == 0 for own in n], "boolean"),
             "key": pandas.array([None if own % 6 == 0 else 2**60 + own % 3 for own in n], "Int64"),
             "level": pandas.Categorical(np.array(["low", "high", None])[n % 3]),
+            "band": pandas.cut(n % 9, 3),
             "zoned": pandas.date_range("2024-03-01", periods=rows, freq="31h", tz="Europe/Berlin"),
             "day": pandas.date_range("2024-01-01", periods=rows).date,
             "kind": n % 2,
         }
     )
     frame.to_csv(tmp_path / "table.csv", index=False)
-    frame.to_parquet(tmp_path / "table.parquet")
-    sources = tmp_path / "table.csv", tmp_path / "table.parquet", frame, polars.from_pandas(frame)
+    portable = frame.astype({"band": str})
+    portable.to_parquet(tmp_path / "table.parquet")
+    sources = tmp_path / "table.csv", tmp_path / "table.parquet", frame, polars.from_pandas(portable)
     text, *typed = (load_dataset(source, label="kind", missing="fill", categorical="key") for source in sources)
     assert len(text.preprocessing.table.columns[3].categories) == 3
     for data in typed:

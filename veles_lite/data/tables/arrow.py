@@ -153,13 +153,13 @@ class _Clocks(Texts):
 
 def arrow_cells(values: Any) -> Cells | None:
     """Of an Arrow array, or a column of pandas or polars. None if only Python can spell its type."""
-    if not isinstance(values, pa.Array | pa.ChunkedArray):
-        try:
+    try:
+        if not isinstance(values, pa.Array | pa.ChunkedArray):
             values = values.to_arrow() if hasattr(values, "to_arrow") else pa.array(values)
-        except (pa.ArrowException, TypeError):
-            return None
-    if pa.types.is_dictionary(values.type):
-        values = values.cast(values.type.value_type)
+        if pa.types.is_dictionary(values.type):
+            values = values.cast(values.type.value_type)
+    except (pa.ArrowException, TypeError):
+        return None
     dtype, types = values.type, pa.types
     if types.is_string(dtype) or types.is_large_string(dtype) or types.is_string_view(dtype):
         return Texts(whole(values.cast(TEXT)))

@@ -228,6 +228,8 @@ def cells_of(values: Any) -> Cells:
     dtype = getattr(values, "dtype", None)
     if isinstance(dtype, np.dtype) and dtype.kind in "fiu" and np.ndim(values) == 1:
         return Numbers(np.asarray(values))
+    if isinstance(dtype, np.dtype) and dtype.kind == "m":
+        return Numbers(np.asarray(values) / np.timedelta64(1, "s"))
     library = type(values).__module__.partition(".")[0]
     if library in ("pyarrow", "pandas", "polars") and str(dtype).lower() != "object":
         from veles_lite.data.tables.arrow import arrow_cells  # pyarrow is slow to import

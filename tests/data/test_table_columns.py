@@ -254,6 +254,7 @@ def test_compact_and_serial_dates_are_dates(name, cells):
 
 def test_other_numbers_of_their_size_are_not():
     assert note([45293, 45300, 45325, 45352] * 9) == note([20240102, 20249999, 20240203, 20240301] * 9) == "number"
+    assert features([20240102, 20240109], numeric="a").tolist() == [[0], [7]]
 
 
 def test_yes_and_no_in_several_spellings_are_two_categories():

@@ -9,6 +9,8 @@ import pytest
 
 from tests.data.test_table_files import CLEAN, ENCODED, GERMAN, in_file_order, load
 from veles_lite import BadFormatError
+from veles_lite.data.tables.dialect import Dialect
+from veles_lite.data.tables.table import Table
 from veles_lite.testing import assert_close
 from veles_lite.units import load_dataset
 
@@ -58,6 +60,13 @@ def test_a_last_row_of_data_stays(tmp_path, last, rows):
 def test_totals_are_found_among_numbers_that_read_two_ways(tmp_path, text):
     data = load(tmp_path, text, decimal="," if ";" in text else ".")
     assert in_file_order(data)[0][:, 0].tolist() == [1200, 800, 5, 7]
+
+
+def test_a_sum_by_chance_stays_and_a_last_row_with_a_comma_too_many_is_refused(tmp_path):
+    (tmp_path / "new.csv").write_text("size,kind\n1,\n2,\n3,\n6,\n")
+    assert Table(tmp_path / "new.csv", ["size"], Dialect()).count == 4
+    with pytest.raises(BadFormatError, match="line 6: it has 5 cells"):
+        load(tmp_path, TOWNS + "Bad Ems,2,25,3,a")
 
 
 def test_a_first_row_with_a_stray_word_is_no_row_of_units(tmp_path):

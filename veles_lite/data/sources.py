@@ -42,6 +42,7 @@ def load_dataset(
     regression: bool = False,
     ignore: str | Sequence[str] = (),
     categorical: str | Sequence[str] = (),
+    numeric: str | Sequence[str] = (),
     missing: Literal["error", "fill"] = "error",
     decimal: Literal[".", ","] | None = None,
     encoding: str | None = None,
@@ -79,10 +80,12 @@ def load_dataset(
     if kind != "table" or text:
         misplaced |= {"ignore": ignore, "categorical": categorical, "regression": regression, "decimal": decimal}
         misplaced |= {"day_first": day_first is not None, "time": time, "group": group, "horizon": horizon}
+        misplaced["numeric"] = numeric
     if horizon is None:
         misplaced["context"] = context
     else:
         misplaced |= {"ignore": ignore, "categorical": categorical, "group": group, "normalize": normalize is False}
+        misplaced["numeric"] = numeric
     if kind == "table" and text:
         misplaced |= {"preprocessing": None, "normalize": normalize}
     if kind != "table":
@@ -102,7 +105,7 @@ def load_dataset(
             loaded = series.from_series(source, dialect, time, label, horizon, context, (validation, test))
         elif kind == "table":
             table = Table(source, [label] if label else [], dialect)
-            choices = Choices(listed(ignore), listed(categorical))
+            choices = Choices(listed(ignore), listed(categorical), listed(numeric))
             loaded = from_table(table, label, choices, cut, regression, normalize, time, group)
         elif preprocessing is not None:
             if kind != "images" or (wanted := preprocessing.images) is None or sides or channels:

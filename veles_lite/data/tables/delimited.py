@@ -127,9 +127,8 @@ def _line_breaks(table: pa.Table) -> Values:
     counts = np.zeros(table.num_rows, int)
     for column in table.columns:
         if any(arrow.holds(chunk, b"\n") or arrow.holds(chunk, b"\r") for chunk in column.chunks):
-            counts += np.nan_to_num(arrow.to_floats(arrow.whole(pc.count_substring_regex(column, _LINE_BREAK)))).astype(
-                int
-            )
+            found = arrow.to_floats(arrow.whole(pc.count_substring_regex(column, _LINE_BREAK)))
+            counts += np.nan_to_num(found).astype(int)
     return counts
 
 

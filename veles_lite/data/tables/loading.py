@@ -13,7 +13,8 @@ from veles_lite.data.samples import fit_scaling
 from veles_lite.data.tables import decisions, plausibility
 from veles_lite.data.tables.cells import category_key
 from veles_lite.data.tables.decisions import Choices
-from veles_lite.data.tables.table import Table, fill_gaps
+from veles_lite.data.tables.features import fill_gaps
+from veles_lite.data.tables.table import Table
 from veles_lite.errors import BadFormatError
 
 Cut = Callable[[dict[str, RawSplit]], dict[str, RawSplit]]

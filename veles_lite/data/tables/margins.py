@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from veles_lite.array import Values
 from veles_lite.data.tables import dates
 from veles_lite.data.tables.cells import is_a_number, is_blank
 from veles_lite.data.tables.columns import Cells
-from veles_lite.data.tables.sheet import Row, Sheet
+from veles_lite.data.tables.sheet import Sheet
 from veles_lite.errors import BadFormatError
 
 Known = Callable[[str, str], bool]
@@ -30,7 +30,7 @@ def without_margins(sheet: Sheet, known: Known) -> Sheet:
         end -= 1
         left_out[int(sheet.lines[end])] = "a note"
     for row in sheet.misfits:
-        if not (end and row.line > sheet.lines[end - 1] and _is_prose(row)):
+        if not (end and row.line > sheet.lines[end - 1] and _is_prose(row.cells, len(sheet.header))):
             raise BadFormatError(
                 f"{sheet.at(row.line)}: it has {len(row.cells)} cells, but the header has {len(sheet.header)}. "
                 f"Remove notes, and put quotes around a value with {sheet.delimiter!r} in it."
@@ -74,9 +74,10 @@ def _holds_units(sheet: Sheet, known: Known) -> bool:
     return is_plain and all(_is_strange(sheet, place, 0, known) for place in filled)
 
 
-def _is_prose(row: Row) -> bool:
-    """A last row that was cut off is none."""
-    return not _is_a_value(row.cells[0]) and bool(_NOTE.match(row.cells[0]) or re.search(r"\S[ :]+\S", row.cells[0]))
+def _is_prose(cells: Sequence[str], width: int) -> bool:
+    """Whether the cells are a note, and no row that was cut off or has a delimiter too many."""
+    has_words = bool(re.search(r"\S[ :]+\S", cells[0]))
+    return bool(_NOTE.match(cells[0])) or (has_words and len(cells) < width and not any(map(_is_a_value, cells)))
 
 
 def _is_a_note(sheet: Sheet, row: int, known: Known) -> bool:
@@ -88,7 +89,7 @@ def _is_a_note(sheet: Sheet, row: int, known: Known) -> bool:
     if not _is_strange(sheet, place, row, known):
         return False
     if _holds_values(sheet.column(place)):
-        return _is_prose(Row(0, [cell])) or sheet.lines[row] > sheet.lines[row - 1] + 1
+        return _is_prose([cell], len(sheet.header)) or sheet.lines[row] > sheet.lines[row - 1] + 1
     # In a column of texts, only a blank line or a note's opening sets it apart from a row with gaps.
     above = max(0, row - _MOST_ROWS_BELOW)
     full = [own for own in range(above, row) if any(sheet.column(other).text(own).strip() for other in others)]
@@ -132,8 +133,11 @@ def _sums_without_a_word(sheet: Sheet, first: int, row: int, known: Known) -> bo
     blanks = [place for place in words if is_blank(cells[place])]
     if not words or not all(place in blanks or _is_strange(sheet, place, row, known) for place in words):
         return False
-    numbers = len(sheet.places) - len(words)
-    return numbers >= (1 if blanks else 2) and all(_verdicts(sheet, first, row, row, means=False))
+    # A column that is empty throughout, as that of the labels may be, sets no row apart.
+    has_a_gap = any(not sheet.column(place).blank[first:row].any() for place in blanks)
+    numbers, has_a_word = len(cells) - len(words), len(blanks) < len(words)
+    stands_apart = (has_a_gap and numbers > 0) or (has_a_word and numbers > 1)
+    return stands_apart and all(_verdicts(sheet, first, row, row, means=False))
 
 
 def _verdicts(sheet: Sheet, first: int, end: int, row: int, *, means: bool) -> Iterator[bool]:

@@ -1,9 +1,8 @@
 """From a table to features and labels. Training decides what each column means, and prediction only applies that."""
 
-import itertools
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,17 +12,16 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from veles_lite.array import Values
-from veles_lite.data import rows as stored_rows
 from veles_lite.data.files.loaded import RawSplit
-from veles_lite.data.files.spool import spooled
 from veles_lite.data.preprocessing import Column, TableFormat
-from veles_lite.data.rows import Rows, chunks
+from veles_lite.data.rows import Rows
 from veles_lite.data.samples import Stored
 from veles_lite.data.tables import decisions, notation
 from veles_lite.data.tables.cells import category_key
 from veles_lite.data.tables.decisions import MOST_CATEGORIES, Choices
 from veles_lite.data.tables.dialect import Dialect
-from veles_lite.data.tables.encoding import NO_DATA, Encoded, Encoder, write_features
+from veles_lite.data.tables.encoding import Encoder
+from veles_lite.data.tables.features import all_features, bare_features
 from veles_lite.data.tables.margins import without_margins
 from veles_lite.data.tables.opening import is_a_table, open_sheet
 from veles_lite.data.tables.sheet import column_key, has_named_columns
@@ -32,8 +30,6 @@ from veles_lite.errors import BadFormatError
 
 MOST_FEATURES = 100_000
 _LOG = logging.getLogger("veles_lite.data")
-# Columns become rows in tiles that stay in the processor's cache.
-_TILE = 4096, 32
 
 
 class Table:
@@ -143,14 +139,16 @@ class Table:
         """For training, where missing numbers stay NaN. Without `classes`, the label is a number."""
         self._encoder = Encoder(self.sheet, form.decimal, form.missing == "fill")
         y = self._encoder.values(self._label(form, classes), is_label=True)
-        x = self._features(form, dict(enumerate(form.columns)), np.float64, None, fill=False)
+        x = all_features(self._encoder, form, dict(enumerate(form.columns)), np.float64, None, fill=False)
         return RawSplit(Rows(x, dtype=np.float32), y, self.sheet.lines)
 
     def encode_for_a_model(
         self, form: TableFormat, classes: Sequence[str] | None, dtype: DTypeLike, *, labelled: bool
     ) -> RawSplit:
         """Each row gets the features that it would get alone."""
-        (x, places), y = self._with_bare_numbers(form, dtype), None
+        x, y, places = None, None, [*range(len(form.columns))]
+        if self.dialect.decimal != "," and (bare := bare_features(self.sheet, form, dtype)):
+            x, places = bare
         columns = {place: self._as_told(form.columns[place]) for place in places}
         label = [self._label(form, classes)] if labelled else []
         if x is None or columns or label:
@@ -160,7 +158,7 @@ class Table:
             decimal = self.dialect.decimal or notation.decimal_sign_for_a_model(self.sheet, numbers, form.decimal)
             self._encoder = Encoder(self.sheet, decimal, (self.dialect.missing or form.missing) == "fill")
             y = self._encoder.values(*label, is_label=True) if label else None
-            x = self._features(form, columns, dtype, x, fill=True)
+            x = all_features(self._encoder, form, columns, dtype, x, fill=True)
             self.warn_of_gaps()
         return RawSplit(Rows(x) if isinstance(x, np.memmap) else x, y, self.sheet.lines)
 
@@ -214,51 +212,6 @@ class Table:
             return column
         return replace(column, day_first=self.dialect.day_first)
 
-    def _with_bare_numbers(self, form: TableFormat, dtype: DTypeLike) -> tuple[Values | None, Sequence[int]]:
-        """Features with those of `form.bare` in place, if they come as numbers, and the columns that are left to do."""
-        shape, bare = (self.count, form.starts[-1]), form.bare
-        if self.sheet.numbers is None or self.dialect.decimal == "," or not bare.columns or _is_large(shape, dtype):
-            return None, range(len(form.columns))
-        places = self.sheet.only_places(form.names)
-        if (values := self.sheet.numbers([places[own] for own in bare.columns] if bare.others else places)) is None:
-            return None, range(len(form.columns))
-        x, is_all, odd = np.zeros(shape, dtype), len(bare.columns) == shape[1], set[int]()
-        with np.errstate(over="ignore"):
-            for rows, own in itertools.product(_pieces(len(x), _TILE[0]), _pieces(len(bare.columns), _TILE[1])):
-                tile = values[rows, own] if bare.origins is None else values[rows, own] - bare.origins[own]
-                x[rows, own if is_all else bare.features[own]] = tile = tile.astype(dtype, copy=False)
-                if not float(np.maximum(tile.max(), -tile.min())) < NO_DATA / 2:
-                    odd.update(itertools.compress(bare.columns[own], ~(np.abs(tile).max(axis=0) < NO_DATA / 2)))
-        return x, sorted([*bare.others, *odd])
-
-    def _features(
-        self, form: TableFormat, columns: Mapping[int, Column], dtype: DTypeLike, x: Values | None, *, fill: bool
-    ) -> Values:
-        """Of the columns at these places. `x` may hold those of the others."""
-        shape, encoded = (self.count, form.starts[-1]), dict[int, Encoded]()
-
-        def values() -> Iterator[Values]:
-            for place, column in columns.items():
-                own = self._encoder.encoded(column)
-                encoded[place] = own._replace(values=np.zeros(0))
-                yield own.values
-
-        def write(rows: slice, out: Values) -> Values:
-            for place, own in encoded.items():
-                write_features(own, rows, out[:, form.starts[place] : form.starts[place + 1]], fill=fill)
-            return out
-
-        if _is_large(shape, dtype):
-            for place, own in zip(columns, spooled(values(), (len(columns), self.count), float), strict=True):
-                encoded[place] = encoded[place]._replace(values=own)
-            pieces = (write(rows, np.zeros((len(self.sheet.lines[rows]), shape[1]), dtype)) for rows in chunks(shape))
-            return spooled(pieces, shape, dtype)
-        encoded |= {place: self._encoder.encoded(column) for place, column in columns.items()}
-        x = np.zeros(shape, dtype) if x is None else x
-        for rows in _pieces(len(x), _TILE[0]):
-            write(rows, x[rows])
-        return x
-
 
 def table_for(form: TableFormat, source: Any, dialect: Dialect) -> Table:
     """The rows that a model is to answer."""
@@ -274,20 +227,6 @@ def features_of(x: Any, form: TableFormat, dialect: Dialect, dtype: DTypeLike) -
         x = table_for(form, x, dialect)
     features: Stored = x.encode_for_a_model(form, None, dtype, labelled=False).x
     return features
-
-
-def fill_gaps(form: TableFormat, x: Rows) -> None:
-    fills = np.repeat([column.fill for column in form.columns], [column.width for column in form.columns])
-    for rows in chunks(x.stored.shape):
-        np.copyto(x.stored[rows], fills, "unsafe", np.isnan(x.stored[rows]))
-
-
-def _is_large(shape: tuple[int, int], dtype: DTypeLike) -> bool:
-    return shape[0] * shape[1] * np.dtype(dtype).itemsize > stored_rows.IN_MEMORY_BYTES
-
-
-def _pieces(count: int, size: int) -> list[slice]:
-    return [slice(start, start + size) for start in range(0, count, size)]
 
 
 def _is_known(columns: Sequence[Column], name: str, cell: str) -> bool:

@@ -51,11 +51,12 @@ def _of_path(path: Path, expected: Sequence[str], encoding: str | None) -> Sheet
     files = _parquet_files(path) if path.is_dir() else [path]
     if sum(file.stat().st_size for file in files) > MOST_BYTES:
         raise BadFormatError(f"{path} is too large. A table may have {MOST_BYTES:,} bytes.")
+    if path.suffix.lower() in WORKBOOKS:
+        return _of_workbook(path, expected)
+    extra("pyarrow", "tables")
     if path.is_dir() or path.suffix.lower() in PARQUET:
         with _by_a_library(path):
             return frame_sheet(_read_parquet(path, files), expected, str(path))
-    if path.suffix.lower() in WORKBOOKS:
-        return _of_workbook(path, expected)
     from veles_lite.data.tables.delimited import delimited_sheet  # pyarrow is slow to import
 
     return delimited_sheet(path, expected, encoding)

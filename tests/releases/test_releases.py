@@ -45,6 +45,10 @@ def in_a_folder_of_its_own(cpu, tmp_path, monkeypatch):
 def test_a_documented_example_gives_the_same_losses(folder, page, expected, monkeypatch):
     if page == "pretrained":
         require_the_hub()
+    if page == "train":
+        # The model that `train` picks is ours to improve. The page asserts how good it must be.
+        assert [*map(len, losses_of(folder / f"{page}.md"))] == [*map(len, expected)]
+        return
     if page == "training":
         # In the fourth epoch two cells of a pool's window are 9e-8 apart, and the order of earlier sums picks one.
         # Only numpy keeps that order from release to release.

@@ -82,7 +82,7 @@ def _gap(result: Result) -> str:
 
 
 def _target(target: Target) -> str:
-    return duration(target.seconds) if target.seconds else f"{target.ratio:.2g}× {target.peer or ''}".strip()
+    return duration(target.seconds) if target.seconds else f"{round(target.ratio, 2):g}× {target.peer or ''}".strip()
 
 
 def _measured(times: Times) -> str:

@@ -285,7 +285,7 @@ def test_an_embedding_and_its_head_share_their_bytes(device):
 
 
 def model_and_its_memory(x, precision):
-    device = open_backend("cpu")
+    device = open_device(open_backend("cpu").backend, threads=1)  # more cores only add scratch memory
     model_of([FullyConnected(2048)], x, device, precision).predict(x)  # what compiling leaves is no weight
     gc.collect()
     tracemalloc.start()

@@ -40,6 +40,7 @@ DAYS = ["13/01/2024", "20/02/2024", "27/03/2024", "03/11/2024"]
     [
         ([True, False], [1, 0, "1.0", "yes", "N", "TRUE"], [True, False, True, True, False, True]),
         (["no", "yes"], [True, "0"], ["yes", "no"]),
+        (["01069", "10115", "00"], [1069, "1069.0", 10115, 0], ["01069", "01069", "10115", "00"]),
         ([0, 1], [True, "false", "Yes", 0], [1, 0, 1, 0]),
         ([1.5, 2000], ["$1234.5", "$1,234.50", 7], [1234.5, 1234.5, 7]),
         (["$1,200", "$3"], ["$1234.5", "2,500", 3], ["$1,234.50", "$2500", "$3"]),
@@ -53,6 +54,13 @@ DAYS = ["13/01/2024", "20/02/2024", "27/03/2024", "03/11/2024"]
 def test_other_spellings_mean_the_same(trained, asked, same):
     read = reader(trained)
     assert read(asked) == read(same) == [read([cell])[0] for cell in asked]
+
+
+def test_leading_zeros_count_only_where_they_tell_categories_apart():
+    plain, padded = (reader(codes, categorical=["a"]) for codes in ([1069, 10115], ["01", "1", "02"]))
+    assert plain(["01069"]) == plain([1069]) != plain([10115])
+    assert padded(["01"]) != padded([1])
+    assert padded([2], missing="fill") == padded([9], missing="fill") != padded(["02"])
 
 
 @pytest.mark.parametrize(

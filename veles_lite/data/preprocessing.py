@@ -184,6 +184,12 @@ class Column:
         return {name if self.kind == "text" else category_key(name): place for place, name in enumerate(names)}
 
     @cached_property
+    def code_places(self) -> dict[str, int]:
+        """The places of its categories of digits, without leading zeros. Empty if those zeros tell any two apart."""
+        codes = [(key.lstrip("0"), place) for key, place in self.places.items() if key.isdecimal()]
+        return dict(codes) if len(dict(codes)) == len(codes) else {}
+
+    @cached_property
     def width(self) -> int:
         if self.kind == "embedded":
             return 1

@@ -161,7 +161,11 @@ def _mark(out: Values, places: Values) -> None:
 
 
 def _category_place(column: Column, cell: str) -> int:
-    if (place := column.places.get(category_key(cell))) is not None:
+    key = category_key(cell)
+    if (place := column.places.get(key)) is not None:
+        return place
+    # pandas, polars and spreadsheets read the code 01069 as the number 1069.
+    if key.isdecimal() and (place := column.code_places.get(key.lstrip("0"))) is not None:
         return place
     if (truth := truth_of(cell)) is not None:
         truths = [truth_of(name) for name in (column.categories or ())[:10] if not is_a_gap(name)]

@@ -4,6 +4,7 @@ import asyncio
 import http.client
 import importlib
 import socket
+import struct
 import sys
 import threading
 import time
@@ -21,7 +22,7 @@ GET = b"GET / HTTP/1.1\r\n\r\n"
 
 class Echo:
     def __init__(self):
-        self.held, self.left = [], []
+        self.held, self.left, self.ended = [], [], []
 
     def begin(self, request):
         if request.url == b"/forbidden":
@@ -38,6 +39,7 @@ class Echo:
             request.connection.answer(request, (200, b"", bytes(2**25 if request.url == b"/large" else request.body)))
 
     def end(self, request):
+        self.ended.append(request)
         if request.answer is None:
             self.left.append(request.url)
 
@@ -143,6 +145,33 @@ def test_the_last_answer_arrives_before_the_connection_ends(site, name):
     assert (answer_on(client)[0], client.recv(1)) == (status, b"")
     site.after(10)
     until(lambda: not site.all.open)
+
+
+def test_a_request_ends_once_though_it_is_answered_after_its_connection(site):
+    site.connect(b"GET /held HTTP/1.0\r\nConnection: keep-alive\r\n\r\n" * 2)
+    until(lambda: len(site.echo.held) == 2)
+    site.call(lambda: [request.connection.answer(request, (503, b"", b"")) for request in site.echo.held])
+    assert site.echo.ended == site.echo.held
+
+
+@pytest.mark.parametrize("size", [1, 2**20])
+@pytest.mark.parametrize("resets", [False, True])
+def test_a_client_may_leave_just_before_its_last_answer(site, resets, size):
+    """An error would reach the model's connection, and with it every other client's request."""
+    client = site.connect(post(b"", b"/held", b"Connection: close\r\n"))
+    until(lambda: site.echo.held)
+    (request,) = site.echo.held
+    client.setsockopt(
+        socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("HH" if sys.platform == "win32" else "ii", resets, 0)
+    )
+
+    def leave_and_answer():
+        client.close()
+        request.connection.answer(request, (200, b"", bytes(size)))
+
+    site.call(leave_and_answer)
+    until(lambda: not site.all.open)
+    assert site.echo.ended == [request]
 
 
 def test_a_flood_of_requests_is_cut_off(site):

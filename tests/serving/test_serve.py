@@ -401,3 +401,11 @@ def test_a_model_with_a_loop_is_served_without_its_class(site):
     for rows in (1, 5):
         x = normal(rows, 3)
         assert_close(infer(site, "stepping", input=x)["output"], site.models["stepping"].predict(x))
+
+
+def test_numbers_with_words_of_their_own_are_offered_as_strings():
+    rows = [{"rooms": [1, 2, 3, "4+"][n % 4], "size": n % 7 + 0.5, "kind": "ab"[n % 2]} for n in range(60)]
+    training = u.Training(u.load_dataset(rows, label="kind"), [u.FullyConnected(2)], u.SoftmaxCrossEntropy())
+    training.initialize("numpy")
+    ports = served_as("flats", training.as_model()).inputs
+    assert [(port.name, port.datatype) for port in ports] == [("rooms", "BYTES"), ("size", "FP64")]

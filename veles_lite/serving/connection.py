@@ -9,6 +9,7 @@ import asyncio
 import socket
 import time
 from collections import deque
+from contextlib import suppress
 from email.utils import formatdate
 from http import HTTPStatus
 from typing import Protocol, cast
@@ -17,7 +18,7 @@ import httptools
 
 from veles_lite.serving import limits
 from veles_lite.serving.limits import RequestError, require_at_most
-from veles_lite.serving.messages import Answer, Headers, refusal
+from veles_lite.serving.messages import DROPPED, Answer, Headers, refusal
 
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 # Closing a socket with unread bytes resets it, which would lose a refusal that is on its way.
@@ -290,10 +291,12 @@ class Connection(asyncio.Protocol):
     def _end(self) -> None:
         self._is_deaf, self._has_ended, self.since = True, True, time.monotonic()
         self._drop_requests()
-        self._transport.write_eof()
+        with suppress(OSError):  # the client has just left
+            self._transport.write_eof()
 
     def _drop_requests(self) -> None:
         for request in self._requests:
             if request.answer is None:
                 self._application.end(request)
+                request.answer = DROPPED  # so that a late answer doesn't end it again
         self._requests.clear()

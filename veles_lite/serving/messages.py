@@ -19,6 +19,8 @@ Answer = tuple[int, bytes, bytes]
 """The status, the lines of its headers, and the body."""
 
 JSON = b"Content-Type: application/json\r\n"
+DROPPED: Answer = (499, b"", b"")
+"""For a request whose client has left. It is never sent."""
 _ADVICE = {401: b"WWW-Authenticate: Bearer\r\n", 503: b"Retry-After: 1\r\n"}
 _LENGTH = struct.Struct("<Q")
 

@@ -71,7 +71,7 @@ class Served:
         if self.takes == "texts":
             return [Port("text", "BYTES", [-1])]
         if self.takes == "rows":
-            numeric = {column.name for column in self.columns if column.kind == "plain" and column.categories is None}
+            numeric = {column.name for column in self.columns if column.is_a_number and not column.words}
             return [Port(c.name, "FP64" if c.name in numeric else "BYTES", [-1]) for c in self.columns]
         if self.model.keeps_sizes:
             sample = self.model.signature.sample

@@ -17,12 +17,11 @@ from veles_lite.serving import limits, plain, protocol
 from veles_lite.serving.batching import Batcher, Job, Outcome
 from veles_lite.serving.limits import RequestError, require_at_most
 from veles_lite.serving.lingering import LINGERING_SECONDS, yield_core
-from veles_lite.serving.messages import JSON, Answer, Headers, Question, Unpacker, packed, refusal
+from veles_lite.serving.messages import DROPPED, JSON, Answer, Headers, Question, Unpacker, packed, refusal
 from veles_lite.serving.repeats import Repeats
 from veles_lite.serving.served import Served
 
 Writer = Callable[[dict[str, Values]], Answer]
-_DROPPED: Answer = (499, b"", b"")
 _READ_BYTES = 2**16
 # Requests are read ahead of their turn to fill batches, but decoded they may be far larger than they came.
 _MOST_JOBS, _MOST_VALUES_AHEAD, _SECONDS_AHEAD = 256, 2**26, 0.02
@@ -96,10 +95,10 @@ class _Worker:
                 if question is not None:
                     self._unread[number] = question
                 elif self._unread.pop(number, None):
-                    self._replies.append((number, _DROPPED))
+                    self._replies.append((number, DROPPED))
                 elif self._batcher.jobs.pop(number, None):
                     self._take_writer(number)
-                    self._replies.append((number, _DROPPED))
+                    self._replies.append((number, DROPPED))
 
     def _read_ahead(self) -> None:
         """It answers repeats at once, and makes jobs of the others."""

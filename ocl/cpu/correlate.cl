@@ -10,6 +10,7 @@
 // of one phase, so no multiply is spent on the gaps between source pixels.
 
 #include "cpu/amx.cl"
+#include "cpu/blocks.cl"
 #include "cpu/finish.cl"
 #include "cpu/stage.cl"
 #include "cpu/tasks.cl"
@@ -31,7 +32,8 @@
 
 // Adds `count` taps of a run, from `first` on.
 FUNCTION void add_taps(vec tile[TILE_ROWS][TILE_COLUMNS][TILE_VECTORS], GLOBAL const float* source,
-                       GLOBAL const float* weights, GLOBAL const float* coming, int first, int count, bool skips) {
+                       GLOBAL const float* weights, GLOBAL const float* coming, int first, int count, bool skips,
+                       int vectors) {
   const Image image = SOURCE;
   source += first * CHANNELS, weights += first * CHANNELS * LANES, coming += first * CHANNELS * WIDTH;
   ROLLED(c, count * CHANNELS) {
@@ -41,7 +43,7 @@ FUNCTION void add_taps(vec tile[TILE_ROWS][TILE_COLUMNS][TILE_VECTORS], GLOBAL c
       const int column = j * STRIDE_X + first - PADDING_X;
       if (skips && (column < 0 || column >= image.columns)) continue;
       const float value = source[i * STRIDE_Y * STAGED_PITCH + j * STRIDE_X * CHANNELS];
-      UNROLLED(v, TILE_VECTORS) tile[i][j][v] = multiply_add(tile[i][j][v], value, weight[v]);
+      FOR_OWN_VECTORS(v) tile[i][j][v] = multiply_add(tile[i][j][v], value, weight[v]);
     }
     if (STREAMED) prefetch(coming, 1), coming += WIDTH;
     source++;
@@ -51,7 +53,8 @@ FUNCTION void add_taps(vec tile[TILE_ROWS][TILE_COLUMNS][TILE_VECTORS], GLOBAL c
 
 // `top` is the source row under the tile's first tap.
 FUNCTION void sum_tile(GLOBAL const float* staged, GLOBAL const float* weights, GLOBAL float* sums,
-                       GLOBAL const float* coming, int phase_y, int phase_x, int top, bool pads_with_zeros) {
+                       GLOBAL const float* coming, int phase_y, int phase_x, int top, bool pads_with_zeros,
+                       int vectors) {
   const Image image = SOURCE;
 #if AMX
   clear_amx();
@@ -73,8 +76,9 @@ FUNCTION void sum_tile(GLOBAL const float* staged, GLOBAL const float* weights, 
     }
 #else
     GLOBAL const float* ahead = coming + (ky * KERNEL_X + run) * CHANNELS * WIDTH;
-    if (SKIPS_COLUMNS && pads_with_zeros) UNROLLED(kx, KERNEL_X) add_taps(tile, source, tap, ahead, kx, 1, true);
-    else add_taps(tile, source, tap, ahead, 0, RUN_TAPS, false);
+    if (SKIPS_COLUMNS && pads_with_zeros)
+      UNROLLED(kx, KERNEL_X) add_taps(tile, source, tap, ahead, kx, 1, true, vectors);
+    else add_taps(tile, source, tap, ahead, 0, RUN_TAPS, false, vectors);
 #endif
   }
 #if AMX
@@ -117,9 +121,9 @@ KERNEL correlate(IN(float) source, IN(int) source_offsets, IN(float) packed, EPI
         }
         const int part = (down * TILES_ACROSS + across) % TILE_VECTORS;
         GLOBAL const float* coming = next_weights + part * (BLOCK_FLOATS / TILE_VECTORS);
-        sum_tile(staged + y * STRIDE_Y * STAGED_PITCH + x * STRIDE_X * CHANNELS, weights,
-                 sums + (y * UP_Y + phase_y) * SUMS_PITCH + (x * UP_X + phase_x) * LANES, coming, phase_y, phase_x,
-                 patch.top + y * STRIDE_Y, pads_with_zeros);
+        WITH_VECTORS(sum_tile, block, staged + y * STRIDE_Y * STAGED_PITCH + x * STRIDE_X * CHANNELS, weights,
+                     sums + (y * UP_Y + phase_y) * SUMS_PITCH + (x * UP_X + phase_x) * LANES, coming, phase_y, phase_x,
+                     patch.top + y * STRIDE_Y, pads_with_zeros)
         // Without a pool to wait for, a tile's stores can drain while the next one is summed.
         if (!target_image.pool_rows) UNROLLED(v, TILE_VECTORS) {
           if (FILTERS % LANES != 0 && block * LANES + v * WIDTH >= FILTERS) continue;

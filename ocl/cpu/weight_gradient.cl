@@ -7,6 +7,7 @@
 // whole images are stacked. A staged pixel takes PITCH floats.
 // In words of bfloat16, a sample here is a pair of them.
 
+#include "cpu/blocks.cl"
 #include "cpu/stage.cl"
 #include "cpu/tasks.cl"
 #include "cpu/words.cl"
@@ -26,7 +27,7 @@ typedef struct { GLOBAL const float *source, *delta; } Coming;
 
 // The last tile may have more channels than are left. Its extra sums are dropped.
 FUNCTION void add_to_tile(GLOBAL const float* staged, GLOBAL const float* deltas, GLOBAL float* sums, Coming coming,
-                          int bands, int rows, int columns, int channels_left) {
+                          int bands, int rows, int columns, int channels_left, int vectors) {
   vec tile[TILE_Y][TILE_X][TILE_CHANNELS][TILE_VECTORS];
   FOR_TILE(i, j, c) UNROLLED(v, TILE_VECTORS) tile[i][j][c][v] = 0.0f;
   ROLLED(band, bands) ROLLED(y, rows) {
@@ -41,13 +42,13 @@ FUNCTION void add_to_tile(GLOBAL const float* staged, GLOBAL const float* deltas
       }
       FOR_TILE(i, j, c) {
         const float value = source[i * DILATION_Y * STAGED_PITCH + j * DILATION_X * PITCH + c];
-        UNROLLED(v, TILE_VECTORS) tile[i][j][c][v] = multiply_add(tile[i][j][c][v], value, delta[v]);
+        FOR_OWN_VECTORS(v) tile[i][j][c][v] = multiply_add(tile[i][j][c][v], value, delta[v]);
       }
       source += STRIDE_X * PITCH;
       deltas += LANES;
     }
   }
-  FOR_TILE(i, j, c) if (CHANNELS % TILE_CHANNELS == 0 || c < channels_left) UNROLLED(v, TILE_VECTORS) {
+  FOR_TILE(i, j, c) if (CHANNELS % TILE_CHANNELS == 0 || c < channels_left) FOR_OWN_VECTORS(v) {
     GLOBAL float* sum = sums + IN_BLOCK(i, j, c) + v * WIDTH;
     store(sum, load(sum) + tile[i][j][c][v]);
   }
@@ -84,8 +85,8 @@ KERNEL weight_gradient(IN(float) source, IN(int) source_offsets, IN(float) delta
         const int c = from + tile / TAP_TILES * TILE_CHANNELS;
         const Coming coming = {source + next_source + tile * pixels * SOURCE_SHARE,
                                delta + next_delta + min(tile * DELTA_LINES * LINE_FLOATS, LANES - 1)};
-        add_to_tile(staged + ky * DILATION_Y * STAGED_PITCH + kx * DILATION_X * PITCH + c, deltas,
-                    sums + IN_BLOCK(ky, kx, c), coming, stacked, rows, target_image.columns, CHANNELS - c);
+        WITH_VECTORS(add_to_tile, block, staged + ky * DILATION_Y * STAGED_PITCH + kx * DILATION_X * PITCH + c, deltas,
+                     sums + IN_BLOCK(ky, kx, c), coming, stacked, rows, target_image.columns, CHANNELS - c)
       }
     }
   }

@@ -7,6 +7,7 @@
 // If PACKED, `weights` is (GROUPS, BLOCKS, POINTS, CHANNELS, LANES), from winograd_weights.cl. But large weights that
 // few squares use would only go out to memory and back. The work-item transforms those itself, by SLICEs of channels.
 
+#include "cpu/blocks.cl"
 #include "cpu/tasks.cl"
 #include "cpu/winograd_squares.cl"
 #include "products/epilogue.cl"
@@ -27,7 +28,7 @@
 
 // Each step prefetches `ahead` floats of the next point's weights.
 FUNCTION void multiply_point(GLOBAL float* products, GLOBAL const float* inputs, GLOBAL const float* weights,
-                             GLOBAL const float* coming, int ahead, int slice) {
+                             GLOBAL const float* coming, int ahead, int slice, int vectors) {
   const int channels = CHANNELS % SLICE ? min(SLICE, CHANNELS - slice * SLICE) : SLICE;
   vec tile[TILE_SQUARES][TILE_VECTORS];
   UNROLLED(i, TILE_SQUARES) UNROLLED(v, TILE_VECTORS) tile[i][v] = 0.0f;
@@ -35,10 +36,10 @@ FUNCTION void multiply_point(GLOBAL float* products, GLOBAL const float* inputs,
     vec weight[TILE_VECTORS];
     UNROLLED(v, TILE_VECTORS) weight[v] = load(weights + c * LANES + v * WIDTH);
     if (STREAMING) prefetch(coming + c * ahead, 1);
-    UNROLLED(i, TILE_SQUARES) UNROLLED(v, TILE_VECTORS) tile[i][v] += inputs[i * INPUT_PITCH + c] * weight[v];
+    UNROLLED(i, TILE_SQUARES) FOR_OWN_VECTORS(v) tile[i][v] += inputs[i * INPUT_PITCH + c] * weight[v];
   }
-  if (slice) UNROLLED(i, TILE_SQUARES) UNROLLED(v, TILE_VECTORS) tile[i][v] += load(products + i * LANES + v * WIDTH);
-  UNROLLED(i, TILE_SQUARES) UNROLLED(v, TILE_VECTORS) store(products + i * LANES + v * WIDTH, tile[i][v]);
+  if (slice) UNROLLED(i, TILE_SQUARES) FOR_OWN_VECTORS(v) tile[i][v] += load(products + i * LANES + v * WIDTH);
+  UNROLLED(i, TILE_SQUARES) FOR_OWN_VECTORS(v) store(products + i * LANES + v * WIDTH, tile[i][v]);
 }
 
 FUNCTION void finish_square(const Epilogue epilogue, GLOBAL const float* products,
@@ -49,7 +50,13 @@ FUNCTION void finish_square(const Epilogue epilogue, GLOBAL const float* product
   UNROLLED(i, POINTS) square[i] = load(products + i * PRODUCT_POINT);
   collect(square, SIDE);
   UNROLLED(y, SIDE) UNROLLED(x, SIDE) sums[y][x] = square[y * SPAN + x];
-  ROLLED(down, SIDE / rows) UNROLLED(across, SIDE / columns) {
+  if (!image.pool_rows) {
+    Window window = open_window(epilogue, 0, group * FILTERS, at);
+    ROLLED(y, min(SIDE, image.rows - place.y)) UNROLLED(x, SIDE)
+      if (x <= (image.columns - 1) % SIDE || place.x + x < image.columns)
+        consider(epilogue, &window, true, sums[y][x], pixel_start(image, place.sample, place.y + y, place.x + x));
+    close_window(epilogue, window);
+  } else ROLLED(down, SIDE / rows) UNROLLED(across, SIDE / columns) {
     const int window_y = place.y / rows + down, window_x = place.x / columns + across;
     if (window_y >= image.stored_rows || window_x >= image.stored_columns) continue;
     Window window =
@@ -84,7 +91,7 @@ KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) weights, EPI
       const int count = min(chunk, SQUARES - first), tiles = TILES > 1 ? CEIL_DIV(count, TILE_SQUARES) : 1;
       const int ahead = min(16, CEIL_DIV(LANES, tiles));
       ROLLED(own_block, own_blocks) {
-        const int block = first_block + own_block;
+        const int block = first_block + own_block, vectors = block < BLOCKS - 1 ? TILE_VECTORS : LAST_VECTORS;
         ROLLED(slice, SLICES) {
           GLOBAL float* own_inputs = inputs + slice * POINTS * INPUT_POINT;
           // A last tile that isn't full repeats a square, so that it multiplies nothing stale.
@@ -99,7 +106,7 @@ KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) weights, EPI
           GLOBAL const float* points = weights + (group * BLOCKS + block) * POINTS * WEIGHT_POINT;
 #else
           GLOBAL const float* points = transformed;
-          ROLLED(v, TILE_VECTORS) for (int c = 0; c < min(SLICE, CHANNELS - slice * SLICE); c += WIDTH)
+          ROLLED(v, vectors) for (int c = 0; c < min(SLICE, CHANNELS - slice * SLICE); c += WIDTH)
             transform_taps(transformed + c * LANES + v * WIDTH, WEIGHT_POINT, weights, group * BLOCKS + block, v,
                            slice * SLICE + c);
 #endif
@@ -118,9 +125,9 @@ KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) weights, EPI
                              NEW_PIXELS, SLICE, point);
             ROLLED(tile, tiles) {
               GLOBAL const float* own_weights = points + point * WEIGHT_POINT;
-              multiply_point(products + point * PRODUCT_POINT + tile * TILE_SQUARES * LANES,
-                             own_inputs + point * INPUT_POINT + tile * TILE_SQUARES * INPUT_PITCH, own_weights,
-                             own_weights + WEIGHT_POINT + CHANNELS * tile * ahead, ahead, slice);
+              WITH_VECTORS(multiply_point, block, products + point * PRODUCT_POINT + tile * TILE_SQUARES * LANES,
+                           own_inputs + point * INPUT_POINT + tile * TILE_SQUARES * INPUT_PITCH, own_weights,
+                           own_weights + WEIGHT_POINT + CHANNELS * tile * ahead, ahead, slice)
             }
           }
         }
@@ -130,7 +137,7 @@ KERNEL winograd(IN(float) source, IN(int) source_offsets, IN(float) weights, EPI
           if (i % TILE_SQUARES == 0)
             own = open_part(epilogue, (first + i) / TILE_SQUARES, group * FILTERS, block * LANES, TILE_VECTORS);
           const Place place = place_of(first + i);
-          ROLLED(v, min(TILE_VECTORS, VECTORS(FILTERS) - block * TILE_VECTORS))
+          ROLLED(v, vectors)
             finish_square(own, products + i * LANES + v * WIDTH, place, group, block * LANES + v * WIDTH);
         }
       }

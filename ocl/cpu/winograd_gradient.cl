@@ -6,6 +6,7 @@
 // Only the final sums are transformed to taps. `parts` is (PARTS, GROUPS, BLOCKS, TAPS, TAPS, CHANNELS, LANES).
 // If PLAIN, there is one part, and `parts` is the gradient itself.
 
+#include "cpu/blocks.cl"
 #include "cpu/tasks.cl"
 #include "cpu/winograd_squares.cl"
 #if PLAIN
@@ -20,17 +21,17 @@
 #define SUMS_POINT (TILES * TILE_CHANNELS * LANES + WIDTH)
 
 FUNCTION void add_point(GLOBAL float* sums, GLOBAL const float* input, GLOBAL const float* delta, int squares,
-                        bool goes_on) {
+                        bool goes_on, int vectors) {
   vec tile[TILE_CHANNELS][TILE_VECTORS];
   UNROLLED(c, TILE_CHANNELS) UNROLLED(v, TILE_VECTORS) tile[c][v] = 0.0f;
   ROLLED(square, squares) {
     vec dy[TILE_VECTORS];
     UNROLLED(v, TILE_VECTORS) dy[v] = load(delta + v * WIDTH);
-    UNROLLED(c, TILE_CHANNELS) UNROLLED(v, TILE_VECTORS) tile[c][v] += input[c] * dy[v];
+    UNROLLED(c, TILE_CHANNELS) FOR_OWN_VECTORS(v) tile[c][v] += input[c] * dy[v];
     input += SLICE;
     delta += LANES;
   }
-  if (goes_on) UNROLLED(c, TILE_CHANNELS) UNROLLED(v, TILE_VECTORS) tile[c][v] += load(sums + c * LANES + v * WIDTH);
+  if (goes_on) UNROLLED(c, TILE_CHANNELS) FOR_OWN_VECTORS(v) tile[c][v] += load(sums + c * LANES + v * WIDTH);
   UNROLLED(c, TILE_CHANNELS) UNROLLED(v, TILE_VECTORS) store(sums + c * LANES + v * WIDTH, tile[c][v]);
 }
 
@@ -64,7 +65,7 @@ FUNCTION void store_taps(GLOBAL float* parts, GLOBAL const float* points, int bl
       store_stretch(parts, run, stretch * WIDTH, lines);
     }
 #elif PLAIN
-    UNROLLED(tap, TAPS * TAPS) store_line(parts, line_of(run + tap * CHANNELS * TILE_VECTORS), taps[tap]);
+    UNROLLED(tap, TAPS * TAPS) store_line(parts, line_at(block, tap / TAPS, tap % TAPS, first + c, vector), taps[tap]);
 #else
     UNROLLED(tap, TAPS * TAPS) store(parts + (run + tap * CHANNELS * TILE_VECTORS) * WIDTH, taps[tap]);
 #endif
@@ -103,10 +104,11 @@ KERNEL winograd_gradient(IN(float) source, IN(int) source_offsets, IN(float) del
         const int coming = min(CHUNK, end - first - count);
         expect_squares(source_image, source + group * CHANNELS + from, first + CHUNK, coming, NEW_PIXELS, SLICE, point);
         expect_squares(target_image, delta + group * FILTERS + block * LANES, first + CHUNK, coming, 0, LANES, point);
-        ROLLED(t, CEIL_DIV(channels, TILE_CHANNELS))
-          add_point(sums + point * SUMS_POINT + t * TILE_CHANNELS * LANES,
-                    inputs + point * INPUT_POINT + t * TILE_CHANNELS, deltas + point * DELTA_POINT, count,
-                    first > start);
+        ROLLED(t, CEIL_DIV(channels, TILE_CHANNELS)) {
+          WITH_VECTORS(add_point, block, sums + point * SUMS_POINT + t * TILE_CHANNELS * LANES,
+                       inputs + point * INPUT_POINT + t * TILE_CHANNELS, deltas + point * DELTA_POINT, count,
+                       first > start)
+        }
       }
     }
     ROLLED(v, TILE_VECTORS) for (int c = 0; c < channels; c += WIDTH)

@@ -60,7 +60,7 @@ FUNCTION void transform_border(GLOBAL float* points, int point_pitch, GLOBAL flo
                                GLOBAL const float* values, int sample, const Patch patch) {
   store(zeros, 0.0f);
   ROLLED(v, patch.pitch / WIDTH) {
-    const int at = min(patch.from + v * WIDTH, patch.length - WIDTH);
+    const int at = min(patch.from + v * WIDTH, (patch.length - 1) / WIDTH * WIDTH);
     GLOBAL const float* corner = values + pixel_start(image, sample, patch.top, patch.left) + patch.first + at;
     vec square[POINTS];
     UNROLLED(y, patch.rows) UNROLLED(x, patch.rows) {
@@ -76,13 +76,13 @@ FUNCTION void transform_border(GLOBAL float* points, int point_pitch, GLOBAL flo
 FUNCTION void transform_patch(GLOBAL float* points, int point_pitch, GLOBAL float* staged, const Image image,
                               GLOBAL const float* values, GLOBAL const int* offsets, int sample, const Patch patch) {
   const int side = patch.rows, first = patch.first + patch.from;
-  if (image.pool_rows == 0 && patch.top >= 0 && patch.left >= 0 && patch.top + side <= image.rows &&
-      patch.left + side <= image.columns &&
-      pixel_start(image, sample, patch.top + side - 1, patch.left + side - 1) + first <=
-          pixel_start(image, BATCH, 0, 0) - patch.pitch) {
+  const int bottom = patch.top + side, right = patch.left + side;
+  const int last = pixel_start(image, sample, min(bottom, image.rows) - 1, min(right, image.columns) - 1) + first;
+  const bool has_room = image.pool_rows == 0 && last <= pixel_start(image, BATCH, 0, 0) - patch.pitch;
+  if (has_room && patch.top >= 0 && patch.left >= 0 && bottom <= image.rows && right <= image.columns) {
     transform_vectors(points, point_pitch, image, values, pixel_start(image, sample, patch.top, patch.left) + first,
                       side, patch.pitch / WIDTH);
-  } else if (image.pool_rows == 0 && !image.narrow && patch.length % WIDTH == 0) {
+  } else if (image.pool_rows == 0 && !image.narrow && (patch.length % WIDTH == 0 || has_room)) {
     transform_border(points, point_pitch, staged, image, values, sample, patch);
   } else {
     const Image copy = {side, side, patch.pitch};

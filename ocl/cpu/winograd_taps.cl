@@ -23,6 +23,12 @@ FUNCTION void transform_taps(GLOBAL float* points, int point_pitch, GLOBAL const
     UNROLLED(tap, RUN) square[tap / TAPS * SPAN + tap % TAPS] = taps[RUN_STEP > 0 ? tap : RUN - 1 - tap];
     store_points(points + c * LANES, point_pitch, square);
   }
+#elif !IN_SQUARES
+  ROLLED(c, count) {
+    vec square[POINTS];
+    UNROLLED(y, TAPS) UNROLLED(x, TAPS) square[y * SPAN + x] = load_line(weights, line_at(block, y, x, first + c, vector));
+    store_points(points + c * LANES, point_pitch, square);
+  }
 #else
   vec taps[TAPS * TAPS][WIDTH];
   ROLLED(tap, TAPS * TAPS) for (int c = 0; c < count; c += STRETCH)

@@ -11,12 +11,17 @@
 // A packed vector's lanes are elements `at` and up of the cut axis, in the line that begins at `start`.
 typedef struct { int start, at; } Line;
 
-FUNCTION Line line_of(int vector) {
-  const int row = vector / (LANES / WIDTH), block = row / (OUTER * MIDDLE * INNER);
-  const Line line = {START + block / BLOCKS * GROUP_STEP + row / (MIDDLE * INNER) % OUTER * OUTER_STEP +
-                         row / INNER % MIDDLE * MIDDLE_STEP + row % INNER * INNER_STEP,
-                     block % BLOCKS * LANES + vector % (LANES / WIDTH) * WIDTH};
+// `block` counts on across the groups.
+FUNCTION Line line_at(uint block, int outer, int middle, int inner, int vector) {
+  const Line line = {START + (int)(block / BLOCKS) * GROUP_STEP + outer * OUTER_STEP + middle * MIDDLE_STEP +
+                         inner * INNER_STEP,
+                     (int)(block % BLOCKS) * LANES + vector * WIDTH};
   return line;
+}
+
+FUNCTION Line line_of(uint vector) {
+  const uint row = vector / (LANES / WIDTH), plane = row / INNER, slab = plane / MIDDLE;
+  return line_at(slab / OUTER, slab % OUTER, plane % MIDDLE, row % INNER, vector % (LANES / WIDTH));
 }
 
 FUNCTION vec load_line(GLOBAL const float* plain, const Line line) {

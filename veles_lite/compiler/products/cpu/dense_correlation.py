@@ -10,10 +10,10 @@ from veles_lite.compiler.products.cpu.tasks import correlation_launch, filter_sh
 from veles_lite.compiler.products.cpu.tiles import (
     L1_FLOATS,
     L2_FLOATS,
+    blocks_cycles,
     even_bands,
     register_tiles,
     shift_of,
-    step_cycles,
 )
 from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Epilogue, Images, Words, is_bfloat16
@@ -77,9 +77,10 @@ def best_tile(target: Target, geometry: Correlation, words: Words = Words.FLOATS
         blocks = ceil_div(geometry.filters, vectors * target.width)
         for tile_rows in range(1, min(rows, most, 4) + 1):
             for tile_columns in range(1, min(columns, most // tile_rows) + 1):
-                tiles = blocks * ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns)
+                tiles = ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns)
                 pixels = tile_rows * tile_columns
-                cycles = geometry.taps * geometry.channels * step_cycles(pixels, vectors) + pixels * vectors + 10
+                step = blocks_cycles(target, geometry.filters, pixels, vectors)
+                cycles = geometry.taps * geometry.channels * step + blocks * (pixels * vectors + 10)
                 options.append((tiles * cycles, tile_rows, tile_columns, vectors))
     return min(options)
 

@@ -12,10 +12,10 @@ from veles_lite.compiler.products.cpu.tiles import (
     L1_FLOATS,
     L2_FLOATS,
     best_shards,
+    blocks_cycles,
     divisors,
     even_bands,
     register_tiles,
-    step_cycles,
 )
 from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Images, is_bfloat16
@@ -74,11 +74,11 @@ def best_tile(target: Target, geometry: Correlation) -> tuple[float, int, int, i
     """Cycles for one sample and group, and the taps, channels and vectors of the tile that needs fewest."""
     options = []
     for vectors, most in register_tiles(target, geometry.filters):
-        blocks = ceil_div(geometry.filters, vectors * target.width)
         for tile_y, tile_x in itertools.product(divisors(geometry.y.kernel), divisors(geometry.x.kernel)):
             taps = tile_y * tile_x
             for channels in range(1, min(geometry.channels, most // taps) + 1):
-                tiles = blocks * geometry.taps // taps * ceil_div(geometry.channels, channels)
-                cycles = geometry.y.target * geometry.x.target * step_cycles(taps * channels, vectors)
+                tiles = geometry.taps // taps * ceil_div(geometry.channels, channels)
+                step = blocks_cycles(target, geometry.filters, taps * channels, vectors)
+                cycles = geometry.y.target * geometry.x.target * step
                 options.append((tiles * cycles, tile_y, tile_x, channels, vectors))
     return min(options)

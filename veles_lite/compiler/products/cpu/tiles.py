@@ -35,6 +35,14 @@ def step_cycles(values: int, vectors: int) -> float:
     return max(values * vectors / 2, loads / 2, 4) + loads / 16 + 0.5
 
 
+def blocks_cycles(target: Target, filters: int, values: int, vectors: int) -> float:
+    """One step of a tile in each block of the filters. The last multiplies only the vectors that it has."""
+    blocks, rest = divmod(ceil_div(filters, target.width), vectors)
+    # With a load for each multiply, the loads never keep up.
+    crowding = 1.15 if vectors == 1 < blocks else 1
+    return crowding * blocks * step_cycles(values, vectors) + (step_cycles(values, rest) if rest else 0)
+
+
 def best_shards(target: Target, tasks: int, options: Iterable[int], repeated: float) -> int:
     """Into how many shards to cut each task, if there are too few for the cores. Cutting must change no sum.
 

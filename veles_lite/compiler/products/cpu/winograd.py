@@ -12,10 +12,10 @@ from veles_lite.compiler.products.cpu.tiles import (
     L1_FLOATS,
     L2_FLOATS,
     best_shards,
+    blocks_cycles,
     divisors,
     even_bands,
     register_tiles,
-    step_cycles,
 )
 from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Epilogue, Images
@@ -167,12 +167,13 @@ def _gradient_tile(target: Target, squares: _Squares) -> tuple[float, int, int]:
     """Cycles for one sample and group, and the channels and vectors of the tile that needs fewest."""
     geometry, piece, options = squares.geometry, _slice(target, squares.geometry), []
     for vectors, most in register_tiles(target, geometry.filters):
-        tasks = ceil_div(geometry.filters, vectors * target.width) * ceil_div(geometry.channels, piece)
+        blocks, slices = ceil_div(geometry.filters, vectors * target.width), ceil_div(geometry.channels, piece)
         for channels in range(1, min(most, piece) + 1):
-            multiplying = 1.15 * squares.points * ceil_div(piece, channels) * step_cycles(channels, vectors)
-            transforming = squares.transform_cycles * (piece / target.width + 0.7 * vectors)
-            finishing = 5 * squares.points * piece * vectors
-            cycles = tasks * (squares.total * (multiplying + transforming) + finishing)
+            step = blocks_cycles(target, geometry.filters, channels, vectors)
+            multiplying = 1.15 * squares.points * ceil_div(piece, channels) * step
+            transforming = blocks * squares.transform_cycles * (piece / target.width + 0.7 * vectors)
+            finishing = 5 * blocks * squares.points * piece * vectors
+            cycles = slices * (squares.total * (multiplying + transforming) + finishing)
             options.append((cycles / geometry.batch, channels, vectors))
     return min(options)
 
@@ -218,6 +219,7 @@ def _tile_for_any_batch(target: Target, squares: _Squares) -> tuple[float, int, 
 def _tile_cycles(target: Target, squares: _Squares, tile: int, vectors: int) -> float:
     """For so many squares and all filters."""
     channels, blocks = squares.geometry.channels, ceil_div(squares.geometry.filters, vectors * target.width)
-    multiplying = squares.points * (channels * step_cycles(tile, vectors) + 1.5 * tile * vectors + 10)
-    transforming = tile * squares.transform_cycles * (ceil_div(channels, target.width) + blocks * vectors)
-    return blocks * multiplying + transforming
+    all_vectors = ceil_div(squares.geometry.filters, target.width)
+    step = blocks_cycles(target, squares.geometry.filters, tile, vectors)
+    multiplying = squares.points * (channels * step + 1.5 * tile * all_vectors + 10 * blocks)
+    return multiplying + tile * squares.transform_cycles * (ceil_div(channels, target.width) + all_vectors)

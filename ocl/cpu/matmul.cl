@@ -187,13 +187,15 @@ KERNEL matmul(IN(float) lefts, IN(float) rights, EPILOGUE_READS,
 #if RUN
         if ((slice + 1) % RUN == 0 || first + count == k_size) end_run(sums, sums + HALF_SCRATCH, slice < RUN);
 #endif
-        if (first + count == k_size)
-          for (int i = row - start; i < (ANY_ROWS || RAGGED_ROWS ? min(TILE_ROWS, end - start) : TILE_ROWS); i++)
-            FOR_COLUMNS(v, first_column) {
-              const int own_row = problem * ROWS + ROW_AT(start + i), at = first_column + v * WIDTH;
-              expect(own, (own_row + 2 * TILE_ROWS) * FILTERS + at);
-              deliver(own, own_row, at, load(sums + i * LANES + v * WIDTH));
-            }
+        if (first + count == k_size) FOR_COLUMNS(v, first_column) {
+          Window window = open_window(own, 0, 0, first_column + v * WIDTH);
+          for (int i = row - start; i < (ANY_ROWS || RAGGED_ROWS ? min(TILE_ROWS, end - start) : TILE_ROWS); i++) {
+            const int pixel = (problem * ROWS + ROW_AT(start + i)) * FILTERS;
+            expect(own, pixel + 2 * TILE_ROWS * FILTERS + window.at);
+            consider(own, &window, true, load(sums + i * LANES + v * WIDTH), pixel);
+          }
+          close_window(own, window);
+        }
       }
     }
     if (RAGGED_ROWS) for (int row = max(top, end); row < bottom; row++) ROLLED(p, panels) {

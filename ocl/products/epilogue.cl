@@ -37,6 +37,10 @@ typedef struct {
   vec value, sum;
   ivec offset;
   TOTALS(TOTAL_FIELD)
+#ifdef CENTRES
+  bool has_centre;
+  vec centre;
+#endif
 } Window;
 
 // It zeroes `vectors` of the group's FILTERS, from `from` on.
@@ -69,8 +73,21 @@ FUNCTION Window open_window(const Epilogue epilogue, int stored_pixel, int first
   window.offset = PICKING ? load_row_ints(epilogue.picks + window.stored, at, FILTERS) : (ivec)(0);
 #define BEGIN_TOTAL(type, name) window.name = 0.0f;
   TOTALS(BEGIN_TOTAL)
+#ifdef CENTRES
+  window.has_centre = epilogue.COUNTS[first + at] != 0.0f;
+  window.centre = load_row(epilogue.CENTRES + first, at, FILTERS);
+#endif
   return window;
 }
+
+#ifdef CENTRES
+// A part's first value is its centre, and the only term of that total.
+FUNCTION vec from_the_centre(Window* window, vec value) {
+  if (!window->has_centre) window->CENTRES = window->centre = value;
+  window->has_centre = true;
+  return value - window->centre;
+}
+#endif
 
 // The window is changed in place, since Mesa drops the stores to a struct that is assigned whole in an unrolled loop.
 FUNCTION void consider(const Epilogue epilogue, Window* window, bool is_first, vec sum, int pixel) {

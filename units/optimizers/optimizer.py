@@ -284,7 +284,10 @@ class Optimizer(TracedUnit):
 
     def _clear_moments(self) -> None:
         for array in itertools.chain(*self._moments.values()):
+            devices = array.fresh_on
             array.write(np.zeros(array.shape, array.dtype))
+            for device in devices:  # or the first step would stop for them
+                array.send(device)
 
     def _moments_of(self, tensor: Array) -> list[Array]:
         """Missing ones are made. Surplus ones are kept, since a program that was traced earlier may hold them."""

@@ -33,6 +33,7 @@ from veles_lite.compiler.lowering import lower
 from veles_lite.compiler.lowering.merging import merged
 from veles_lite.compiler.lowering.stages import staged
 from veles_lite.compiler.memory import Arena, BufferAssignment
+from veles_lite.compiler.moments import measure_in_epilogues
 from veles_lite.compiler.narrowing import narrow_to_slices
 from veles_lite.compiler.options import Options
 from veles_lite.compiler.pooled import sink_unpools
@@ -147,6 +148,8 @@ def _optimized(graph: Graph, options: Options, target: Target | None) -> Graph:
         graph = graph if target is None else simplify(graph, constants, options.free)
     if fuse and target is not None and target.shapes == "cpu" and any(type(node.op) is Conv for node in graph.nodes):
         graph = fold_weight_orders(graph)
+        if options.precision == "float32" and not options.free:
+            graph = measure_in_epilogues(graph)
     if can_update_in_products(options):
         graph = update_in_products(graph)
     return graph

@@ -245,6 +245,7 @@ CASES = [
     layer("shortcut", (3, 5), lambda: Residual(FullyConnected(5), shortcut=Tanh())),
     layer("shared weights", (3, 5), shared_weights),
     Case("large step", lambda: FusedLayers([FullyConnected(229)], optimizer=SGD(0.5, 0.5)), {"input": (9, 291)}),
+    network("a convolution and its norm", (2, 23, 21, 2), lambda: [Conv(17, 3, padding=1, bias=False), BatchNorm()]),
     network("norm, sum, activations", (3, 19), lambda: [Residual(BatchNorm(), Gelu(), BatchNorm().freeze()), Gelu()]),
     network("unequal lengths", (3, 7, 2), lambda: [MaxPooling(2, 2, 1), BatchNorm(), GRU(3, reverse=True)], 4, 7, 1),
     network("ends", (3, 4, 2), lambda: [Concat(LSTM(3, "last"), GlobalAvgPooling(), GlobalMaxPooling())], 4, 1, 2),

@@ -8,12 +8,14 @@ from dataclasses import replace
 
 from veles_lite.array import Array
 from veles_lite.compiler import products
+from veles_lite.compiler.expressions import Expression
 from veles_lite.compiler.graph import unshaped
 from veles_lite.compiler.layouts import Layout
 from veles_lite.compiler.levels import has_small_pairs
 from veles_lite.compiler.lowering.generated import add_parts, reduced_results, store_all
 from veles_lite.compiler.lowering.site import Site, lowers
 from veles_lite.compiler.lowering.windows import RANKS
+from veles_lite.compiler.moments import Moments
 from veles_lite.compiler.patterns import matrix_layout, unpooled_operand
 from veles_lite.compiler.producers import runs_in_bands
 from veles_lite.compiler.products.cpu import depthwise_bands
@@ -21,9 +23,9 @@ from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.compiler.products.operands import Epilogue, Images, Matrix, Producer, ProducerExpression, Words
 from veles_lite.compiler.weight_orders import ReorderedConv, ReorderedGradient
 from veles_lite.kernels.free_sizes import size_code
-from veles_lite.kernels.launch import Launch, spread
+from veles_lite.kernels.launch import Launch, ceil_div, spread
 from veles_lite.ops.convolution import Conv, WeightGradient
-from veles_lite.ops.graph import FLOAT, Node
+from veles_lite.ops.graph import FLOAT, Node, Value
 from veles_lite.ops.narrow import IntegerConv, IntegerMatMul, Unfold
 from veles_lite.ops.pooling import Pick, SelectPool, Unpool
 from veles_lite.ops.products import LiveRows, MatMul
@@ -132,8 +134,35 @@ def _with_updates(launch: Launch, epilogue: Epilogue) -> Launch:
 
 
 def _add_totals(site: Site, epilogue: Epilogue) -> Iterable[Launch]:
-    sums = reduced_results(site)
-    return add_parts(site.target, sums, epilogue.totals, [*map(site.placement.array, sums)]) if sums else ()
+    if sums := _sums(site):
+        yield from add_parts(site.target, sums, epilogue.totals[: len(sums)], [*map(site.placement.array, sums)])
+    if node := _moments(site):
+        (parts, filters), rows = epilogue.moments[0].shape, node.inputs[0].size // node.outputs[0].size
+        yield Launch(
+            "cpu/moments.cl",
+            grid=spread(site.target, ceil_div(filters, site.target.width), ceil_div(256, parts)),
+            reads=epilogue.moments,
+            writes=[*map(site.placement.array, node.outputs)],
+            constants={"FILTERS": filters},
+            sizes={"PARTS": parts, "ROWS": rows},
+        )
+
+
+def _sums(site: Site) -> list[Value]:
+    return [value for value in reduced_results(site) if not isinstance(value.node.op, Moments)]
+
+
+def _moments(site: Site) -> Node | None:
+    return next((value.node for value in reduced_results(site) if isinstance(value.node.op, Moments)), None)
+
+
+def _measure(code: Expression, value: Value) -> tuple[Array, ...]:
+    """Adds the statements for its moments, and gives their parts. See ocl/cpu/moments.cl."""
+    arrays = [Array.temporary([1, value.shape[-1]]) for _ in range(4)]
+    counts, _, sums, squares = (code.pointer(array, FLOAT, writes=True) for array in arrays)
+    code.add(f"const vec deviation = from_the_centre(window, {code.name(value)});")
+    code.add(f"window->{counts} += 1.0f, window->{sums} += deviation, window->{squares} += deviation * deviation;")
+    return (*arrays,)
 
 
 def _may_mask(site: Site, epilogue: Epilogue) -> bool:
@@ -182,11 +211,12 @@ def _epilogue(site: Site, length: int) -> Epilogue:
     code.length_code = "FILTERS"  # so that the text serves other lengths too
     code.bind(site.node.outputs[0], "bits_of(sum)" if isinstance(site.node.op, IntegerMatMul | IntegerConv) else "sum")
     if pool is None:
-        terms = {Array.temporary([1, v.size]): code.name(v.node.inputs[0]) for v in reduced_results(site)}
+        terms = {Array.temporary([1, v.size]): code.name(v.node.inputs[0]) for v in _sums(site)}
+        moments = _measure(code, node.inputs[0]) if (node := _moments(site)) else ()
         store_all(site, code)
         for array, term in terms.items():
             code.add(f"window->{code.pointer(array, FLOAT, writes=True)} += {term};")
-        return Epilogue(code, totals=(*terms,))
+        return Epilogue(code, totals=(*terms, *moments), moments=moments)
     value, (output, *offsets) = code.name(pool.inputs[0]), pool.outputs
     if isinstance(pool.op, Pick):
         return Epilogue(code, value, pool.op.window, placement.array(output), picks=placement.array(pool.inputs[1]))

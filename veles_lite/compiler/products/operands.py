@@ -116,6 +116,8 @@ class Epilogue:
     """If not, nothing reads what it gives in rows of padding, and zeros will do."""
     totals: tuple[Array, ...] = ()
     """What `code` adds to: a row of partial sums over the pixels for each part of the product."""
+    moments: tuple[Array, ...] = ()
+    """Those of the totals that ocl/cpu/moments.cl merges."""
 
     @classmethod
     def storing(cls, target: Target, sums: Array, columns: int) -> Epilogue:
@@ -150,6 +152,12 @@ class Epilogue:
             self.offsets,
         ]
 
+    def _centres(self) -> dict[str, str]:
+        if not (self.code and self.moments):
+            return {}
+        counts, centres = (self.code.pointer(array, array.dtype, writes=True) for array in self.moments[:2])
+        return {"COUNTS": counts, "CENTRES": centres}
+
     def constants(self, shape: tuple[int, int, int]) -> dict[str, object]:
         return {
             "TARGET": _image(shape, self.pool),
@@ -159,6 +167,7 @@ class Epilogue:
             **({"RANK(x)": self.rank} if self.rank else {}),
             **({"VALUE": self.value} if self.value else {}),
             "TOTALS(X)": self.code.listed(self.totals) if self.code else "",
+            **self._centres(),
             "STREAMS(X)": self.code.listed(self.code.streams) if self.code else "",
             **macros(self.code),
         }

@@ -45,18 +45,17 @@ FUNCTION void mark_winners(GLOBAL float* masks, const Image image, GLOBAL const 
   }
 }
 
-FUNCTION void add_patch(GLOBAL float* patch, GLOBAL const float* mask, GLOBAL const float* values,
-                        GLOBAL const float* weights) {
-  FOR_PATCH_TILES(ky, kx, at) {
-    GLOBAL float* sums = patch + IN_IMAGE(-ky, -kx, at);
-    vec tile[TILE_Y][TILE_X][TILE_VECTORS];
-    FOR_TILE(i, j, v) tile[i][j][v] = load(sums + IN_IMAGE(-i, -j, v * WIDTH));
-    ROLLED(pair, PAIRS(CHANNELS)) FOR_BITS(c, mask[2 * pair], mask[2 * pair + 1], pair) {
-      GLOBAL const float* taps = weights + c * PATCH_FLOATS + IN_PATCH(ky, kx, at);
-      FOR_TILE(i, j, v) tile[i][j][v] += values[c] * load(taps + IN_PATCH(i, j, v * WIDTH));
-    }
-    FOR_TILE(i, j, v) store(sums + IN_IMAGE(-i, -j, v * WIDTH), tile[i][j][v]);
+// The tile of a patch from tap (ky, kx) and filter `at` on.
+FUNCTION void add_tile(GLOBAL float* patch, GLOBAL const float* mask, GLOBAL const float* values,
+                       GLOBAL const float* weights, int ky, int kx, int at) {
+  GLOBAL float* sums = patch + IN_IMAGE(-ky, -kx, at);
+  vec tile[TILE_Y][TILE_X][TILE_VECTORS];
+  FOR_TILE(i, j, v) tile[i][j][v] = load(sums + IN_IMAGE(-i, -j, v * WIDTH));
+  ROLLED(pair, PAIRS(CHANNELS)) FOR_BITS(c, mask[2 * pair], mask[2 * pair + 1], pair) {
+    GLOBAL const float* taps = weights + c * PATCH_FLOATS + IN_PATCH(ky, kx, at);
+    FOR_TILE(i, j, v) tile[i][j][v] += values[c] * load(taps + IN_PATCH(i, j, v * WIDTH));
   }
+  FOR_TILE(i, j, v) store(sums + IN_IMAGE(-i, -j, v * WIDTH), tile[i][j][v]);
 }
 
 KERNEL correlate_by_offsets(IN(float) source, IN(int) source_offsets, IN(float) packed, EPILOGUE_READS,
@@ -74,13 +73,15 @@ KERNEL correlate_by_offsets(IN(float) source, IN(int) source_offsets, IN(float) 
     clear(sums, SUMS_ROWS * PITCH);
     for (int row = first; row < end; row++) {
       mark_winners(masks, image, source, source_offsets, sample, row, group * CHANNELS);
-      ROLLED(column, image.stored_columns) ROLLED(i, image.pool_rows) ROLLED(j, image.pool_columns) {
-        const int y = row * image.pool_rows + i, x = column * image.pool_columns + j;
-        add_patch(corner + (y * UP_Y + PADDING_Y - top) * PITCH + (x * UP_X + PADDING_X) * LANES,
-                  masks + ((column * image.pool_rows + i) * image.pool_columns + j) * WORDS,
-                  source + stored_pixel_start(image, sample, row, column) + group * CHANNELS,
-                  packed + group * CHANNELS * PATCH_FLOATS);
-      }
+      // One tile of all patches at a time, so that its weights stay in the first-level cache.
+      FOR_PATCH_TILES(ky, kx, at)
+        ROLLED(column, image.stored_columns) ROLLED(i, image.pool_rows) ROLLED(j, image.pool_columns) {
+          const int y = row * image.pool_rows + i, x = column * image.pool_columns + j;
+          add_tile(corner + (y * UP_Y + PADDING_Y - top) * PITCH + (x * UP_X + PADDING_X) * LANES,
+                   masks + ((column * image.pool_rows + i) * image.pool_columns + j) * WORDS,
+                   source + stored_pixel_start(image, sample, row, column) + group * CHANNELS,
+                   packed + group * CHANNELS * PATCH_FLOATS, ky, kx, at);
+        }
     }
     finish(epilogue, corner, PITCH, LANES, LANES / WIDTH, sample, top, group, 0);
   }

@@ -47,6 +47,8 @@ class _Squares(NamedTuple):
 
     geometry: Correlation
     side: int
+    extent: tuple[int, int]
+    """The rows and columns to cover: a pool may leave the last ones over."""
 
     @property
     def points(self) -> int:
@@ -54,7 +56,7 @@ class _Squares(NamedTuple):
 
     @property
     def grid(self) -> tuple[int, int]:
-        return ceil_div(self.geometry.y.target, self.side), ceil_div(self.geometry.x.target, self.side)
+        return ceil_div(self.extent[0], self.side), ceil_div(self.extent[1], self.side)
 
     @property
     def total(self) -> int:
@@ -150,7 +152,8 @@ def _cuts(geometry: Correlation, epilogue: Epilogue | None = None) -> list[_Squa
     if y.kernel != x.kernel or any((axis.stride, axis.up, axis.dilation) != (1, 1, 1) for axis in (y, x)):
         return []
     sides = (side for side in SIDES.get(y.kernel, ()) if window == (1, 1) or side == max(window) == 2)
-    return [_Squares(geometry, side) for side in sides]
+    rows, columns = epilogue.pool.target if epilogue and epilogue.pool else geometry.target
+    return [_Squares(geometry, side, (rows * window[0], columns * window[1])) for side in sides]
 
 
 def _is_packed(target: Target, squares: _Squares) -> bool:
@@ -181,7 +184,7 @@ def _gradient_tile(target: Target, squares: _Squares) -> tuple[float, int, int]:
 def _tile(target: Target, squares: _Squares) -> tuple[float, int, int]:
     """Cycles for one sample and group, and the squares and vectors of the tile that needs fewest."""
     if is_free(squares.geometry.batch, target.free) or 1 < squares.geometry.batch < _USUAL_BATCH:
-        squares = _Squares(replace(squares.geometry, batch=_USUAL_BATCH), squares.side)
+        squares = squares._replace(geometry=replace(squares.geometry, batch=_USUAL_BATCH))
     geometry, options = squares.geometry, []
     weights = geometry.channels * ceil_div(geometry.filters, target.width)
     cached = squares.points * weights * target.width <= L2_FLOATS

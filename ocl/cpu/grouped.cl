@@ -54,7 +54,8 @@ KERNEL grouped(IN(float) source, IN(float) packed, EPILOGUE_READS,
   const Epilogue epilogue = EPILOGUE_ARGUMENTS;
   GLOBAL float* ring = scratch + GROUP_ID * SCRATCH;
   FOR_TASKS(task, PATCHES * BLOCKS) {
-    const Piece piece = piece_at(task / BLOCKS, task % BLOCKS), after = piece_at((task + 1) / BLOCKS, (task + 1) % BLOCKS);
+    const Piece piece = piece_at(task / BLOCKS, task % BLOCKS);
+    const Piece after = piece_at((task + 1) / BLOCKS, (task + 1) % BLOCKS);
     const Epilogue own = open_part(epilogue, task / BLOCKS, 0, piece.from, piece.vectors);
     stage_padding(ring, piece);
     for (int y = piece.top; y < piece.bottom; y++) {

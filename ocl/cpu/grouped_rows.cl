@@ -119,12 +119,14 @@ FUNCTION vec dealt(GLOBAL const float* pixel, int c) {
     UNROLLED(line, BLOCK_LINES(image, floats))                                              \
       for (int entry = (start) + x * image.channels + line * LINE_FLOATS, once = 1; once; once = 0)
 #define FOR_TARGET_SHARE(entry, image, piece, row, v) \
-  FOR_SHARE(entry, image, pixel_start(image, piece.sample, row.y, piece.left) + piece.from, piece.columns, BLOCK * WIDTH, v)
+  FOR_SHARE(entry, image, pixel_start(image, piece.sample, row.y, piece.left) + piece.from, piece.columns, \
+            BLOCK * WIDTH, v)
 
 FUNCTION void expect_source(GLOBAL const float* source, const Piece piece, const Row row, int v) {
   const Image image = SOURCE;
   if (!image.narrow) for (int y = row.first; y < row.end; y++) {
     const int start = pixel_start(image, piece.sample, y, piece.origin + piece.begin) + CHANNELS_UNDER(piece.from);
-    FOR_SHARE(entry, image, start, piece.end - piece.begin, CHANNELS_UNDER(BLOCK * WIDTH), v) prefetch(source + entry, 1);
+    FOR_SHARE(entry, image, start, piece.end - piece.begin, CHANNELS_UNDER(BLOCK * WIDTH), v)
+      prefetch(source + entry, 1);
   }
 }

@@ -1,5 +1,5 @@
-// Merges what an epilogue has measured of each of FILTERS columns, in PARTS. A part has its count, a centre, and the sums
-// of the deviations from that and of their squares. See Moments in veles_lite/compiler/moments.py for the results.
+// Merges what an epilogue has measured of FILTERS columns, in PARTS of their ROWS. A part has its count, a centre, and
+// the sums of the deviations from that and of their squares. Moments in veles_lite/compiler/moments.py has the results.
 // A step takes one vector of columns.
 
 #include "vectors.cl"

@@ -26,7 +26,8 @@ FUNCTION void transform_taps(GLOBAL float* points, int point_pitch, GLOBAL const
 #elif !IN_SQUARES
   ROLLED(c, count) {
     vec square[POINTS];
-    UNROLLED(y, TAPS) UNROLLED(x, TAPS) square[y * SPAN + x] = load_line(weights, line_at(block, y, x, first + c, vector));
+    UNROLLED(y, TAPS) UNROLLED(x, TAPS)
+      square[y * SPAN + x] = load_line(weights, line_at(block, y, x, first + c, vector));
     store_points(points + c * LANES, point_pitch, square);
   }
 #else

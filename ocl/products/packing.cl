@@ -2,7 +2,7 @@
 //
 // One axis of the weights, LENGTH long, is cut into BLOCKS of LANES and padded with zeros. START and the _STEP
 // constants say where each packed element lies in the plain weights; a negative step flips an axis.
-// All lie before END.
+// All lie before END. With a BUNCH, the cut axis goes on at BUNCH_STEP after so many elements.
 
 #include "vectors.cl"
 

@@ -15,6 +15,8 @@ from veles_lite import units as u
 
 _TOLERANCE = 2e-3
 _TARGETS = dict.fromkeys(["mlp", "vae", "lstm", "wide-lstm", "gru"], Target(1.3))
+_TARGETS |= dict.fromkeys(["lenet", "autoencoder", "resnet", "resnet18", "unet", "tcn"], Target(2))
+_TARGETS |= dict.fromkeys(["separable", "resnext", "convnext", "mbconv"], Target(2)) | {"cnn": Target(4)}
 
 
 @race(Target(1.5, "JAX"))

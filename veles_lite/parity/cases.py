@@ -185,6 +185,7 @@ CASES = [
     fused("depool, conv, pool", (2, 5, 8, 6), lambda pool: [pool, Depooling(pool), Conv(2, 2), MinPooling(2)], (1, 2)),
     fused("3×3, many squares", (3, 8, 8, 15), lambda pool: [Conv(13, 3, padding=(0, 2))]),
     fused("3×3, large squares", (2, 12, 15, 15), lambda pool: [Conv(14, 3, padding=1), Relu()]),
+    Case("small groups", lambda: FusedLayers([Conv(18, 3, groups=9)]), {"input": (2, 5, 6, 18)}),
     fused("5×5, pool", (2, 8, 10, 15), lambda pool: [Conv(13, 5, padding=2), pool], 2),
     fused("dense, ReLU", (5, 300), lambda pool: [FullyConnected(19), Relu(), FullyConnected(3)]),
     layer("ragged", (3, 5, 7), Identity),

@@ -28,6 +28,8 @@ SIDES = {3: (2, 4), 5: (2,)}
 """Of the squares, for each size of kernel. Larger ones would round too coarsely."""
 # With fewer squares to a chunk, weights or sums come from the next cache more slowly than they are used.
 _LEAST_CHUNK = 24
+# A gradient's chunk shares the second-level cache with the sums of all points.
+_GRADIENT_CHUNK = 16
 _PIXELS_PER_TASK, _MOST_CHANNELS = 512, 64
 # Where a work-item transforms the weights itself: the channels of a slice, and the squares that it does so for at once.
 _SLICE, _UNPACKED_CHUNK = 32, 48
@@ -129,7 +131,7 @@ def weight_gradient(
     # A square takes about half the time that its pixels would.
     parts = gradient_parts(geometry, math.prod(squares.grid), squares.side**2 // 2, blocks * slices)
     per_part = ceil_div(squares.total, parts)
-    chunk = _LEAST_CHUNK if per_part >= _MANY_SQUARES else even_bands(per_part, _LEAST_CHUNK)
+    chunk = _GRADIENT_CHUNK if per_part >= _MANY_SQUARES else even_bands(per_part, _LEAST_CHUNK)
     # Only now may the cores have a say: thinner slices leave the parts and the chunks, and so the sums, as they are.
     shards = best_shards(target, parts * blocks * slices, divisors(piece // target.width), _TRANSFORMING / piece)
     if shards > 1:

@@ -184,10 +184,13 @@ class Column:
         return {name if self.kind == "text" else category_key(name): place for place, name in enumerate(names)}
 
     @cached_property
-    def code_places(self) -> dict[str, int]:
-        """The places of its categories of digits, without leading zeros. Empty if those zeros tell any two apart."""
-        codes = [(key.lstrip("0"), place) for key, place in self.places.items() if key.isdecimal()]
-        return dict(codes) if len(dict(codes)) == len(codes) else {}
+    def value_places(self) -> dict[str | float, int]:
+        """The places of its codes and dates, by `value_key`. Empty if only their spellings tell any two apart."""
+        from veles_lite.data.tables.cells import value_key
+
+        pairs = [(key, place) for name, place in self.places.items() if (key := value_key(name)) is not None]
+        places = dict(pairs)
+        return places if len(places) == len(pairs) else {}
 
     @cached_property
     def width(self) -> int:

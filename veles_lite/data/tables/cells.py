@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from veles_lite.data.files.loaded import tidy
+from veles_lite.data.tables import dates
 
 LARGEST = float(np.finfo(np.float32).max)
 _GAPS = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "?"])
@@ -145,3 +146,13 @@ def category_key(cell: str) -> str:
         return text
     text = unicodedata.normalize("NFKC", text).casefold()
     return text.removesuffix(".") if text[:-1].isalpha() else text
+
+
+def value_key(cell: str) -> str | float | None:
+    """What pandas or a spreadsheet keeps of a code or a date: 01069 becomes 1069, and 08:30 becomes 08:30:00."""
+    if cell.isdecimal():
+        return cell.lstrip("0")
+    if not dates.looks_like_a_date(cell) or dates.order_shown(cell) == "either":
+        return None
+    seconds = dates.seconds_in(cell, day_first=False)
+    return None if math.isnan(seconds) else seconds

@@ -13,7 +13,7 @@ import numpy as np
 from veles_lite.array import Values
 from veles_lite.data.preprocessing import Column
 from veles_lite.data.tables import dates
-from veles_lite.data.tables.cells import category_key, is_a_gap, is_money_or_percent, truth_of, words_of
+from veles_lite.data.tables.cells import category_key, is_a_gap, is_money_or_percent, truth_of, value_key, words_of
 from veles_lite.data.tables.columns import Cells, Coded
 from veles_lite.data.tables.sheet import Sheet
 from veles_lite.errors import BadFormatError, suggest
@@ -164,9 +164,8 @@ def _category_place(column: Column, cell: str) -> int:
     key = category_key(cell)
     if (place := column.places.get(key)) is not None:
         return place
-    # pandas, polars and spreadsheets read the code 01069 as the number 1069.
-    if key.isdecimal() and (place := column.code_places.get(key.lstrip("0"))) is not None:
-        return place
+    if column.value_places and (value := value_key(key)) in column.value_places:
+        return column.value_places[value]
     if (truth := truth_of(cell)) is not None:
         truths = [truth_of(name) for name in (column.categories or ())[:10] if not is_a_gap(name)]
         if None not in truths and truths.count(truth) == 1:

@@ -28,9 +28,8 @@ from veles_lite.ops.reductions import Reduce
 from veles_lite.ops.views import Transpose, moveaxis, unviewed, with_shape
 
 # Products with fewer inputs stay in float32. They hold few weights, and their rounding errors don't average out: in
-# an image network, the first convolutions would cause most of the wrong answers. Winograd makes those nearly as fast
-# in floats, but not if they have a stride.
-_FEWEST_INPUTS, _FEWEST_CHANNELS, _FEWEST_STRIDED_INPUTS = 16, 65, 128
+# an image network, the first convolutions would cause most of the wrong answers.
+_FEWEST_INPUTS, _FEWEST_CHANNELS = 16, 65
 # Beyond this, 255 × 127 × K could pass the largest int32.
 _MOST_INPUTS = 2**16
 _LEAST_SCALE = 1e-30
@@ -56,9 +55,8 @@ def quantize(graph: Graph, constants: Constants, target: Target | None) -> Graph
                 return [_rows(node, rounded(table.T), indices)]
             case MatMul(ragged=None | "rows"), [x, weights, *_] if weights.ndim == 2:
                 first, gains = x.ndim - 1, weights.shape[0] >= _FEWEST_INPUTS
-            case Conv(window, groups=1, transposed=False), [x, weights]:
-                is_long = window.x.stride > 1 and weights.size // weights.shape[-1] >= _FEWEST_STRIDED_INPUTS
-                first, gains = 1, is_long or weights.shape[-2] >= _FEWEST_CHANNELS
+            case Conv(groups=1, transposed=False), [x, weights]:
+                first, gains = 1, weights.shape[-2] >= _FEWEST_CHANNELS
             case _:
                 return None
         if not _is_constant(weights) or _is_constant(x) or not gains:
@@ -67,9 +65,8 @@ def quantize(graph: Graph, constants: Constants, target: Target | None) -> Graph
             return None  # whole numbers are meant exactly
         if (x, first) not in known:
             known[x, first] = _levels(x, tuple(range(first, x.ndim)), lowest)
-        in_words = (isinstance(node.op, Conv) or weights.shape[-2] % 4 == 0) and weights.size // weights.shape[
-            -1
-        ] <= _MOST_INPUTS
+        fills_words = isinstance(node.op, Conv) or weights.shape[-2] % 4 == 0
+        in_words = fills_words and weights.size // weights.shape[-1] <= _MOST_INPUTS
         in_words &= node.scope.on_host or (target is not None and target.shapes == "cpu")
         return [_product(node, constants, known[x, first], rounded(weights), inputs[2:], in_words)]
 

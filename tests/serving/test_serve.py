@@ -26,7 +26,7 @@ from tests.onnx.graphs import normal, parsed
 from tests.serving.servers import browser_page, started, until
 from veles_lite import ops
 from veles_lite import units as u
-from veles_lite.serving import limits
+from veles_lite.serving import limits, plain
 from veles_lite.serving.worker import served_as
 from veles_lite.testing import assert_close
 from veles_lite.workflows import forecast
@@ -275,6 +275,15 @@ def test_a_request_with_unequal_counts_shares_no_batch(site):
     served.warm_up()
     kinds = [served.from_arrays({"a": normal(2, 3), "b": np.arange(count)}).kind for count in (2, 1)]
     assert kinds[0] is not None and kinds[1] is None
+
+
+def test_a_classifier_of_tokens_gives_their_spans(tmp_path):
+    saved(tmp_path, "Bert", "ForTokenClassification")
+    (served := served_as("tags", model := u.load_model(tmp_path, "numpy"))).warm_up()
+    question = plain.read_question(served, b"application/json", json.dumps({"texts": TEXTS}).encode())
+    answers = json.loads(plain.write_predictions(served, question, question.job.run(question.job.inputs), []))
+    found = [[(*span.values(),)[:4] for span in answer["spans"]] for answer in answers["predictions"]]
+    assert found == [[span[:4] for span in spans] for spans in model.spans(TEXTS)]
 
 
 def test_a_large_request_gets_what_predict_gives(site):

@@ -33,7 +33,9 @@ def describe(models: Sequence[Offer]) -> Schema:
     tensor = port | {"properties": port["properties"] | {"data": _list({}), "parameters": _ANY}}
     asked = _object({"id": _TEXT, "outputs": _list(_object({"parameters": _ANY}, name=_TEXT))}, inputs=_list(tensor))
     answer = _object({"id": _TEXT}, model_name=_TEXT, model_version=_TEXT, outputs=_list(tensor))
-    prediction = _object({"probabilities": _ANY | {"additionalProperties": _NUMBER}, "time": _TEXT}, prediction={})
+    prediction = _object(
+        {"probabilities": _ANY | {"additionalProperties": _NUMBER}, "time": _TEXT, "spans": _list(_ANY)}, prediction={}
+    )
     predictions = _object(model=_TEXT, predictions=_list(prediction), warnings=_list(_TEXT))
     questions = _json({"anyOf": [_question(offer) for offer in models]})
     if any(offer.takes == "images" for offer in models):

@@ -14,6 +14,7 @@ from veles_lite.array import Values
 from veles_lite.data.parts import from_parts
 from veles_lite.data.tables.sheet import column_key
 from veles_lite.models.answers import answer_of
+from veles_lite.models.spans import classifies_tokens, spans_of
 from veles_lite.serving import limits
 from veles_lite.serving.batching import Job
 from veles_lite.serving.limits import RequestError, require_at_most
@@ -28,6 +29,7 @@ class Question:
     job: Job
     times: Sequence[str] = ()
     """Those that a forecast is for."""
+    texts: Sequence[Any] = ()
 
 
 def read_question(served: Served, type_header: bytes, body: bytes) -> Question:
@@ -39,9 +41,10 @@ def read_question(served: Served, type_header: bytes, body: bytes) -> Question:
         return Question(served.from_images([body]))
     if content_type == "text/plain":
         try:
-            return Question(served.from_texts([body.decode("utf-8-sig")]))
+            texts = [body.decode("utf-8-sig")]
         except UnicodeError:
             raise RequestError("The body is not text in UTF-8.") from None
+        return Question(served.from_texts(texts), texts=texts)
     if content_type != "application/json":
         raise RequestError("Content-Type must be application/json, multipart/form-data, text/plain or an image's.", 415)
     fields = parsed(body)
@@ -57,7 +60,9 @@ def read_question(served: Served, type_header: bytes, body: bytes) -> Question:
         columns = _columns(served, items)
         job = served.from_table(columns)
         return Question(job, served.future_of(columns) if served.model.preprocessing.series else ())
-    return Question(served.from_texts(items) if key == "texts" else served.from_images([*map(_from_base64, items)]))
+    if key == "texts":
+        return Question(served.from_texts(items), texts=items)
+    return Question(served.from_images([*map(_from_base64, items)]))
 
 
 def write_predictions(served: Served, question: Question, outputs: dict[str, Values], warnings: Sequence[str]) -> bytes:
@@ -69,6 +74,14 @@ def write_predictions(served: Served, question: Question, outputs: dict[str, Val
     else:
         samples = (from_parts(dict(zip(outputs, row, strict=True))) for row in zip(*outputs.values(), strict=True))
         answers = [answer_of(served.model, sample) for sample in samples]
+    model, texts = served.model, question.texts
+    if (
+        {*map(type, texts)} == {str}
+        and "" in outputs
+        and classifies_tokens(model.signature, model.loss, outputs[""][0])
+    ):
+        for answer, spans in zip(answers, spans_of(texts, outputs[""], model.signature), strict=True):
+            answer["spans"] = [span._asdict() for span in spans]
     return orjson.dumps({"model": served.name, "predictions": answers, "warnings": [*dict.fromkeys(warnings)]})
 
 

@@ -1,6 +1,8 @@
-"""Resuming a run in which a release had read an ONNX file as built-in layers, or as a graph whose norms didn't learn.
+"""Resuming a run in which a release had read a model's file as other layers.
 
-The same program now makes one `OnnxGraph` there. That can't hold the stored state, so those layers take its place.
+An ONNX file was built-in layers, or a graph whose norms didn't learn, and is now one `OnnxGraph`. RoBERTa's positions
+were one layer, and are now a branch and its join. The new layers can't hold the stored state, so the stored ones take
+their place.
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ from veles_lite.snapshot import Snapshot
 from veles_lite.units.layers.backward import Backward
 from veles_lite.units.layers.holdings import holdings_of, input_names, output_of
 from veles_lite.units.layers.layer import Layer
+from veles_lite.units.layers.positions import UnpaddedPositions
 from veles_lite.units.layers.work import layer_work
 from veles_lite.units.networks.description import describe_unit, setting_difference
 from veles_lite.units.networks.network import Network
@@ -36,6 +39,14 @@ Match = dict[Layer, Sequence[Entry]]
 
 def is_a_graph(layer: Layer) -> bool:
     return "onnx_graph" in type(layer).MAPPING
+
+
+def is_a_new_branch(layer: Layer | None) -> bool:
+    return isinstance(layer, UnpaddedPositions)
+
+
+def may_differ(layer: Layer) -> bool:
+    return is_a_graph(layer) or is_a_new_branch(layer)
 
 
 def with_stored_layers(training: Training, snapshot: Snapshot) -> Network | None:
@@ -60,7 +71,7 @@ def with_stored_layers(training: Training, snapshot: Snapshot) -> Network | None
         _replace(training, graph, [layers[entry["name"]] for entry in own], stored)
     if training.ranks.leads:
         _LOG.warning(
-            "The run goes on with the layers in its snapshot, as an earlier release had read them from an ONNX file. "
+            "The run goes on with the layers in its snapshot, as an earlier release had read the model's file. "
             "They share no weights with the model that was loaded now."
         )
     return stored
@@ -71,9 +82,13 @@ def _matched(network: Network, saved: Sequence[Entry], found: Match) -> Match | 
     if len(found) == len(network.sources) or not saved:
         return found if len(found) == len(network.sources) and not saved else None
     layer = network.layers[len(found)]
-    inputs = [source and found[source][-1]["name"] for source in network.sources[layer]]
+    if is_a_new_branch(layer):
+        return _matched(network, saved, found | {layer: []})
+    sources = [source for source in network.sources[layer] if not is_a_new_branch(source)]
+    inputs = [source and found[source][-1]["name"] for source in sources]
     if not is_a_graph(layer):
-        fits = saved[0]["inputs"] == inputs and saved[0]["type"] == describe_unit(layer)["type"]
+        kind = describe_unit(layer)["type"] if sources == [*network.sources[layer]] else "learned_positions"
+        fits = saved[0]["inputs"] == inputs and saved[0]["type"] == kind
         return _matched(network, saved[1:], found | {layer: saved[:1]}) if fits else None
     for count, entry in enumerate(saved, start=1):
         if not entry.get("built_in") or not {*inputs}.issuperset(entry["inputs"]):
@@ -87,7 +102,7 @@ def _matched(network: Network, saved: Sequence[Entry], found: Match) -> Match | 
 
 def _is_as_stored(layer: Layer, entries: Sequence[Entry], snapshot: Snapshot) -> bool:
     if not is_a_graph(layer):
-        return True
+        return [entry["type"] for entry in entries] == [describe_unit(layer)["type"]]
     (entry, *others), state = entries, state_of(layer)
     if others or [*entry["state"]] != [*state] or setting_difference(entry, describe_unit(layer), layer):
         return False
@@ -102,9 +117,9 @@ def _replace(training: Training, graph: Layer, layers: Sequence[Layer], network:
         return
     for unit in connected(training.start_point, training.end_point):
         for name, slot in [*data_links(unit)]:
-            if slot.unit is graph:
+            if slot.unit is graph and layers:
                 unit.link_attrs(layers[-1], (name, slot.name))
-    given = dict(data_links(graph))["input"]
+    given = dict(data_links(graph))[input_names(graph)[0]]
     for layer in layers:
         for name, source in zip(input_names(layer), network.sources[layer], strict=True):
             provider, attribute = (source, "output") if source in layers else (given.unit, given.name)
@@ -121,9 +136,10 @@ def _replace(training: Training, graph: Layer, layers: Sequence[Layer], network:
 
 def _splice(old: Unit, chain: Sequence[Unit]) -> None:
     sources = [*wiring(old).sources]
-    chain[0].link_from(*sources)
     old.unlink_from(*sources)
+    for unit in chain[:1]:
+        unit.link_from(*sources)
     for earlier, later in itertools.pairwise(chain):
         later.link_from(earlier)
     for target in [*wiring(old).targets]:
-        target.unlink_from(old).link_from(chain[-1])
+        target.unlink_from(old).link_from(*chain[-1:] or sources)

@@ -138,7 +138,7 @@ class Training(Workflow):
         self.layers = self.flat_network.layers
         """The plain layers, those of all branches, in firing order."""
         self.has_stored_layers = False
-        """Whether some came from a release's snapshot, in the place of an ONNX graph."""
+        """Whether some came from a release's snapshot, in the place of newer ones."""
         self._cache = FeatureCache(self.flat_network) if cache_features else None
         self._wired = self._cache.head if self._cache else self.flat_network
         self._cached: tuple[Dataset, Dataset] | None = None
@@ -258,7 +258,7 @@ class Training(Workflow):
             snapshot.write(Path(path).expanduser())
 
     def initialize(self, device: Device | str = "auto", *, seed: int | None = None, fuse: bool | None = None) -> None:
-        if self.recorder.resume and any(map(stored_layers.is_a_graph, self.layers)):
+        if self.recorder.resume and any(map(stored_layers.may_differ, self.layers)):
             self._take_stored_layers()
         # The optimizer holds the same list. Which weights the layers have shows only as they are initialized.
         self._parameters[:], self._short_epochs = self.layers, None

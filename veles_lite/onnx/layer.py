@@ -150,7 +150,8 @@ class OnnxGraph(Layer):
         return joined(self.graph.peek().tobytes(), self.file, {n: w.peek() for n, w in self.weights().items()})
 
     def forward(self, /, *inputs: Value, **parts: Value) -> Any:
-        given: Mapping[str, Value] = parts or dict(zip(self.file.inputs, inputs[: len(self.file.inputs) == 1]))  # noqa: B905
+        names = [*self.file.inputs]
+        given = {names[0]: inputs[0]} if inputs and len(names) == 1 else parts
         y, at_once, _ = self.applied(given)
         return named(y, "onnx_graph", *given.values(), layer=self, names=[*given], at_once=at_once)
 

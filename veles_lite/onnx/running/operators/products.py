@@ -50,7 +50,8 @@ def _in_memory_order(a: Value, b: Value) -> tuple[Value, Value]:
     if not (trace and is_pending(images) and a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0]):
         return a, b
     order, constants = memory_order(images), trace.options.constants
-    if order[0] or images.shape[0] != a.shape[0] or not constants.is_frozen(b):
+    is_one_pixel = a.shape[1] in images.shape[1:]
+    if order[0] or is_one_pixel or images.shape[0] != a.shape[0] or not constants.is_frozen(b):
         return a, b
     rows = ops.transpose(b.reshape((*images.shape[1:], -1)), [*(axis - 1 for axis in order[1:]), images.ndim - 1])
     return transposed(images, order).reshape(a.shape), constants.evaluated(rows.reshape(b.shape))

@@ -41,7 +41,7 @@ def _with_onnx_names(facts: Facts, tensors: Tensors) -> tuple[Facts, Tensors]:
     keys = {key: key for key in facts["checkpoint"]["state"]}
     renamed: dict[str, str] = {}
     for state in (*states, keys):
-        names = {}
+        names: dict[str, str] = {}
         for path in (name.removesuffix("graph") for name in state if name.rpartition("/")[2] == "graph"):
             if any(name.startswith(f"{path}weights") for name in state):
                 numbered = enumerate(_onnx_weights(tensors[state[f"{path}graph"]]))

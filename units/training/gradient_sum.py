@@ -94,8 +94,9 @@ class GradientSum(Unit, PassesRows):
     @property
     def bytes_per_step(self) -> int:
         """What each rank puts into the sums, at most."""
-        buckets = [*filter(None, [self._running, *in_buckets([*self._owners]), *([table] for table in self.tables)])]
-        return sum(arrays[0].dtype.itemsize * (1 + sum(array.size for array in arrays)) for arrays in buckets)
+        buckets: list[Sequence[Array]] = [self._running, *in_buckets([*self._owners])]
+        buckets += ([table] for table in self.tables)
+        return sum(own[0].dtype.itemsize * (1 + sum(array.size for array in own)) for own in buckets if own)
 
     def run(self) -> None:
         if not self._is_planned:

@@ -127,7 +127,8 @@ class AdditiveMembers:
             spreads[feature] = np.tensordot(terms[:, own], weights[own], 1).var(axis=0).mean(axis=-1)
         for feature, rows in zip(self._arguments[1], design.category_rows[some].T, strict=True):
             spreads[feature] = self.curved[count + rows].var(axis=0).mean(axis=-1)
-        return np.sqrt(spreads / (spreads.max(axis=0) + 1e-30)).T
+        shares: Values = np.sqrt(spreads / (spreads.max(axis=0) + 1e-30))
+        return shares.T
 
 
 class _Solver:
@@ -155,7 +156,7 @@ class _Solver:
         penalties = self._penalties / freedom**2
         shape = self._weights.shape[1], self._outputs
         solution, outputs = (np.zeros((count, *shape), np.float32) for count in (len(self._penalties), len(labels)))
-        direction, last_gradient, last_size = 0 * solution, 0 * solution, np.inf
+        direction, last_gradient, last_size = 0 * solution, 0 * solution, np.array(np.inf)
         for _ in range(_ITERATIONS):
             slopes, chances = slopes_of(outputs, labels.astype(np.float32))
             gradient = self._design.transposed_times(self._weights * slopes, self._categories)

@@ -37,8 +37,10 @@ def all_pass(checks: Iterable[Check]) -> Callable[[], bool]:
     distinct: dict[object, Check] = {}
     for check in checks:
         reader = check.reader
-        is_an_attribute = isinstance(reader, partial) and reader.func is getattr
-        distinct.setdefault((id(reader.args[0]), reader.args[1]) if is_an_attribute else reader, check)
+        if isinstance(reader, partial) and reader.func is getattr:
+            distinct.setdefault((id(reader.args[0]), reader.args[1]), check)
+        else:
+            distinct.setdefault(reader, check)
     test = conjunction(distinct.values())
 
     def do_all_pass() -> bool:

@@ -211,7 +211,7 @@ class Served:
         return steps
 
     def _rows_at_once(self, parts: Parts, steps: int) -> int:
-        values = sum(math.prod(part.shape[1:]) for part in parts.values())
+        values: int = sum(math.prod(part.shape[1:]) for part in parts.values())
         return max(1, min(self._most_rows, _STEPS_AT_ONCE // max(1, steps), _VALUES_AT_ONCE // max(1, values)))
 
     def tensors_of(self, outputs: dict[str, Values]) -> dict[str, Values]:

@@ -44,8 +44,8 @@ def correlate(
 ) -> Iterator[Launch]:
     """The correlation's target, from its source and weights."""
     if is_grouped_on_lanes(target, geometry, source, pools=epilogue.pool is not None):
-        method = grouped if target.shapes == "cpu" else depthwise
-        return method.correlate(target, geometry, source, weights, epilogue)
+        on_lanes = grouped.correlate if target.shapes == "cpu" else depthwise.correlate
+        return on_lanes(target, geometry, source, weights, epilogue)
     if geometry.pointwise and not (source.pool or epilogue.pool):
         channels, pixels = geometry.channels, geometry.batch * geometry.y.source * geometry.x.source
         left = Matrix(source.values, Dim(pixels, channels), Dim(channels, 1), words=source.words)
@@ -62,7 +62,7 @@ def weight_gradient(
 ) -> Iterator[Launch]:
     """Each source patch times its target pixel's delta, summed over the samples. The geometry must not upsample."""
     if is_grouped_on_lanes(target, geometry, source, delta):
-        method = grouped if target.shapes == "cpu" else depthwise
-        return method.weight_gradient(target, geometry, source, delta, gradient)
+        on_lanes = grouped.weight_gradient if target.shapes == "cpu" else depthwise.weight_gradient
+        return on_lanes(target, geometry, source, delta, gradient)
     plan = cpu.weight_gradient if target.shapes == "cpu" else gpu.weight_gradient
     return plan(target, geometry, source, delta, gradient)

@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -90,6 +91,7 @@ def _listing(
     if not any(matches.values()):
         raise BadFormatError(f"{path} has no column that names images in {path.parent}.")
     files, _, lines = table.texts(max(matches, key=matches.__getitem__), None)
+    labels: Sequence[str | frozenset[str]]
     labels = _classes(table, label) if tags_by_cell is None else [tags_by_cell[c] for c in table.texts(label, None)[0]]
     listing: dict[Path, str | frozenset[str]] = {}
     for file, given, line in zip(files, labels, lines, strict=True):

@@ -151,7 +151,7 @@ def _weekday(times: Values) -> Values:
 
 def _whole(times: Values | float, unit: str) -> Values:
     """The day or the month of each."""
-    return np.floor(times).astype("datetime64[s]").astype(f"datetime64[{unit}]")  # type: ignore[no-any-return]
+    return np.floor(times).astype("datetime64[s]").astype(f"datetime64[{unit}]")
 
 
 def _seconds(moments: Values) -> Values:

@@ -60,7 +60,7 @@ def _is_strange(sheet: Sheet, place: int, row: int, known: Known) -> bool:
     cells = sheet.column(place)
     if is_blank(cell := cells.text(row)) or _is_a_value(cell) or known(sheet.header[place], cell):
         return False
-    return np.count_nonzero(cells.coded.codes == cells.coded.codes[row]) == 1
+    return int(np.count_nonzero(cells.coded.codes == cells.coded.codes[row])) == 1
 
 
 def _holds_units(sheet: Sheet, known: Known) -> bool:

@@ -70,7 +70,7 @@ def _error_left(values: Values, y: Values, trivial: _Trivial, ordered: bool) -> 
     if 2 * np.count_nonzero(alike) >= len(alike):
         return float(errors[alike].mean() / trivial.error)
     # Each class's range has one border for free.
-    return max(0, np.count_nonzero(errors) - trivial.classes + 1) / len(errors) / trivial.error if ordered else 1.0
+    return max(0, int(np.count_nonzero(errors)) - trivial.classes + 1) / len(errors) / trivial.error if ordered else 1.0
 
 
 def _hashes(x: Values, y: Values) -> Values:

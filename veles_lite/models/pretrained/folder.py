@@ -173,7 +173,7 @@ def onnx_file_of(name: str, folder: Path) -> Path | None:
     if WEIGHTS in files or not (found := [file for file in files if file.endswith(".onnx")]):
         return None
     # The others beside a model.onnx are its quantized variants.
-    found = [file for file in ("model.onnx", "onnx/model.onnx") if file in found][:1] or found
+    found = sorted({*found} & {"model.onnx", "onnx/model.onnx"})[:1] or found
     if found[1:]:
         raise BadFormatError(
             f"it has {len(found)} ONNX files, such as {found[0]} and {found[1]}. Fetch one with `hf download "

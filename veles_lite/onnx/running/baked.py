@@ -92,7 +92,7 @@ def _changes_for(call: Call, before: Shape, after: Shape) -> Changes:
 
 
 def _rewritten(node: Node, changes: Changes) -> list[NodeProto]:
-    nodes, inputs = [], [*node.inputs]
+    nodes, inputs = list[NodeProto](), [*node.inputs]
 
     def add(kind: str, *given: str, **attributes: Any) -> str:
         nodes.append(helper.make_node(kind, given, [name := f"{node.outputs[0]}:sizes{len(nodes)}"], **attributes))

@@ -1,6 +1,7 @@
 """Recognises values that go back to where a MaxPool took them from, which needs no scatter across the batch."""
 
 import math
+from typing import cast
 
 import numpy as np
 
@@ -24,7 +25,11 @@ def as_indices(indices: Value, offsets: Value, unpooled: Shape, picks_each: bool
 
 def unpooled(x: Value, indices: Tensor, shape: Shape) -> Value | None:
     """Zeros of this shape with x at these flat places, if a pool of that shape chose them."""
-    if not _are_indices(indices) or indices.shape != x.shape or indices.node.op.settings["unpooled"] != shape:
+    if (
+        not _are_indices(indices)
+        or indices.shape != x.shape
+        or cast("Named", indices.node.op).settings["unpooled"] != shape
+    ):
         return None
     y = ops.depool(channels_last(x), indices.node.operands[0])
     return channels_first(reshaped(y, (shape[0], *shape[2:], shape[1])))
@@ -41,7 +46,11 @@ def scattered_by_a_pool(table: Tensor, places: Tensor, values: Tensor) -> Value 
         return None
     shape, added = indices.node.op.settings["unpooled"], unviewed(starts, (Broadcast, Reshape)).node
     planes, cells = shape[:2], math.prod(shape[2:])
-    if not every.node.op.settings["picks_each"] or every.shape != shape or table.size != math.prod(shape):
+    if (
+        not cast("Named", every.node.op).settings["picks_each"]
+        or every.shape != shape
+        or table.size != math.prod(shape)
+    ):
         return None
     if cut.op.ranges != (*map(range, planes), *[range(1)] * len(shape[2:])) or compact(table).any():
         return None

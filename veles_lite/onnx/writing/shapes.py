@@ -1,7 +1,7 @@
 """The ONNX nodes for operations that only move values."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -119,7 +119,9 @@ def _pad(draft: Draft, node: Any, x: Value) -> Term:
     mode, sides, name = settings["mode"], np.array(settings["sides"], np.int64), term.name
     for axis, size in enumerate(draft.graph.shapes[x] if mode in ("reflect", "wrap") else ()):
         if not is_free(size) and sides[axis].max() >= size:  # runtimes go round an axis only once
-            name = draft.node("Gather", name, np.pad(np.arange(size), sides[axis], mode), axis=term.axis(axis))
+            name = draft.node(
+                "Gather", name, np.pad(np.arange(cast("int", size)), sides[axis], mode), axis=term.axis(axis)
+            )
             sides[axis] = 0
     # For every axis, since onnxruntime fails on a Pad with `axes` that follows a Transpose.
     pads = sides[np.argsort([term.axis(axis) for axis in range(x.ndim)])].T.ravel()

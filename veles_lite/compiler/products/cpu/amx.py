@@ -1,6 +1,6 @@
 """The shapes of products on Intel's AMX. See ocl/cpu/amx.cl. None of this has been timed."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from veles_lite.compiler.products.cpu.tiles import divisors
 from veles_lite.compiler.products.geometry import Correlation
@@ -23,7 +23,7 @@ class PixelTile(NamedTuple):
     columns: int
     depth: int
 
-    def constants(self) -> dict[str, object]:
+    def constants(self) -> dict[str, Any]:
         return constants(self.rows * self.columns // 2, self.depth)
 
 

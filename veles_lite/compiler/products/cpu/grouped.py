@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from veles_lite.array import Array
 from veles_lite.compiler.products.cpu.tasks import gradient_launches, task_launch
@@ -72,7 +72,7 @@ class _Cut(NamedTuple):
         staging = self.grid[1] * (min(self.staged_columns, x.source) + 2) / x.source
         return staging + 32 / run + max(0, floats / L1_FLOATS - 1) / 10
 
-    def constants(self) -> dict[str, object]:
+    def constants(self) -> dict[str, Any]:
         geometry = self.geometry
         constants: dict[str, object] = {"PATCH_ROWS": self.rows, "PATCH_COLUMNS": self.columns, "BLOCK": self.block}
         constants["PATCHES_DOWN"], constants["PATCHES_ACROSS"] = self.grid

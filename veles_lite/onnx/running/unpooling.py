@@ -44,7 +44,7 @@ def scattered_by_a_pool(table: Tensor, places: Tensor, values: Tensor) -> Value 
     cut = unviewed(firsts, Broadcast).node
     if not (_are_indices(indices) and isinstance(cut.op, Slice) and _are_indices(every := cut.inputs[0])):
         return None
-    shape, added = indices.node.op.settings["unpooled"], unviewed(starts, (Broadcast, Reshape)).node
+    shape, added = cast("Named", indices.node.op).settings["unpooled"], unviewed(starts, (Broadcast, Reshape)).node
     planes, cells = shape[:2], math.prod(shape[2:])
     if (
         not cast("Named", every.node.op).settings["picks_each"]

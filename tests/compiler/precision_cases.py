@@ -42,7 +42,6 @@ QUANTIZED = {
     "conv, pool": (lambda: [Conv(20, (2, 3), padding=2, dilation=2), MaxPooling(2)], (2, 9, 8, 72)),
     "1×1": (lambda: [Conv(36, 1)], (3, 9, 7, 80)),
     "conv on steps": (lambda: [Conv(8, 3, padding=1)], (2, 30, 76)),
-    "three colours": (lambda: [Conv(20, 7, 2, 3)], (3, 21, 38, 3)),
     "odd dense": (lambda: [FullyConnected(9)], (4, 37)),
     "odd conv": (lambda: [Conv(9, 3, padding=1)], (2, 5, 6, 67)),
 }

@@ -139,7 +139,7 @@ def _in_tiles(target: Target, left: Matrix, right: Matrix, epilogue: Epilogue, o
     constants |= {"WORDS": int(words), "PACKED": packed, "IN_PLACE": in_place, "TRANSPOSED": right.steps[1] != 1}
     constants |= {"RAGGED_PAIRS": op.ragged == "pairs", "CLEARS": op.ragged == "rows" and not epilogue.masks}
     constants |= amx.constants() if on_amx else {}
-    if op == MatMul() and not in_place and _streams_its_weights(left, right) and not free:
+    if op == MatMul() and not (packed or in_place or free) and _streams_its_weights(left, right):
         constants["BY_PANELS"] = True
     is_a_gradient = op == MatMul() and left.transposed and not (right.transposed or packed or in_place or free)
     if is_a_gradient and k_size * columns >= _BEYOND_THE_CACHE:

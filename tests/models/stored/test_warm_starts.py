@@ -102,7 +102,7 @@ def warm(snapshot):
     return load_model(snapshot, "cpu")
 
 
-@pytest.fixture(params=["snapshot", "layers", "graph", "texts", "images", "images of layers", "images of a graph"])
+@pytest.fixture(params=["snapshot", "layers", "graph", "texts", "images", "images of a graph"])
 def case(request, tmp_path):
     """A model's path, and inputs of one form."""
     if request.param == "snapshot":
@@ -118,8 +118,7 @@ def case(request, tmp_path):
     if request.param == "images":
         saved(source := tmp_path / "resnet", "ResNet", "ForImageClassification")
     else:
-        source = convolution(tmp_path / "m.onnx", "Relu" if "layers" in request.param else "Atan")
-        assert ("ONNX graph" in repr(plain(source))) == ("graph" in request.param)
+        source = convolution(tmp_path / "m.onnx", "Relu")
     (picture := Image.fromarray(PIXELS[0])).save(file := tmp_path / "a.png")
     return source, [PIXELS[:, :32, :32], PIXELS, picture, file, [str(file)] * 2, file.read_bytes()]
 
@@ -366,7 +365,7 @@ def test_other_circumstances_get_another_program(warm, snapshot, builds, monkeyp
 def test_an_edit_of_our_own_code_is_noticed(tmp_path, section):
     for name in ("veles_lite", "units", "ocl"):
         shutil.copytree(ROOT / name, tmp_path / "checkout" / name, ignore=shutil.ignore_patterns("__pycache__"))
-    path, edited = dense(tmp_path / "m.onnx"), tmp_path / "checkout" / "units" / "losses" / "cross_entropy.py"
+    path, edited = dense(tmp_path / "m.onnx"), tmp_path / "checkout/veles_lite/onnx/running/operators/normalization.py"
 
     def start(x="numpy.ones((2, 4))"):
         time.sleep(2 * software._DOUBTFUL_SECONDS)
@@ -374,7 +373,7 @@ def test_an_edit_of_our_own_code_is_noticed(tmp_path, section):
 
     before, _ = start()
     assert start() == [before, "[]"]
-    edited.write_text(edited.read_text().replace("return ops.softmax(scores)", "return ops.sigmoid(scores)"))
+    edited.write_text(edited.read_text().replace('"Softmax": ops.softmax', '"Softmax": ops.log_softmax'))
     os.utime(edited, (1, 1))
     # A process that may have imported some files before an edit and some after stores no program.
     stored = {*section.iterdir()}

@@ -125,11 +125,11 @@ def test_in_format_2_a_frozen_layers_parts_are_frozen():
 def test_in_format_3_recorded_types_were_narrow():
     def layers(double, long):
         steps = [["astype", [{"value": 0}, {"dtype": double}], {}], ["zeros", [3], {"dtype": long}]]
-        return [{"recording": {"steps": [*steps, ["astype", [{"value": 1}, "uint8"], {}]]}}]
+        return [{"state": {}, "recording": {"steps": [*steps, ["astype", [{"value": 1}, "uint8"], {}]]}}]
 
     tensors = {"/constants/0/0": np.uint16([7]), "/constants/0/1": np.array([0.1])}
-    facts, tensors = migrated({"format": 3, "layers": layers("float64", "int64")}, tensors)
-    assert facts == {"format": 4, "layers": layers("float32", "int32")}
+    facts, tensors = migrated({"format": 3, "layers": layers("float64", "int64"), "checkpoint": {"state": []}}, tensors)
+    assert facts == {"format": 4, "layers": layers("float32", "int32"), "checkpoint": {"state": []}}
     assert [values.dtype for values in tensors.values()] == [np.int32, np.float64]
 
 

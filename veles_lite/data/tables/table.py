@@ -215,6 +215,8 @@ class Table:
 
 def table_for(form: TableFormat, source: Any, dialect: Dialect) -> Table:
     """The rows that a model is to answer."""
+    if isinstance(source, Table):
+        return source
     return Table(source, form.names, dialect, knows=form.columns, every_row=True)
 
 
@@ -224,8 +226,7 @@ def features_of(x: Any, form: TableFormat, dialect: Dialect, dtype: DTypeLike) -
         path = Path(x).expanduser() if isinstance(x, str | os.PathLike) else None
         if not (has_named_columns(x) if path is None else path.exists() and is_a_table(path)):
             return None
-        x = table_for(form, x, dialect)
-    features: Stored = x.encode_for_a_model(form, None, dtype, labelled=False).x
+    features: Stored = table_for(form, x, dialect).encode_for_a_model(form, None, dtype, labelled=False).x
     return features
 
 

@@ -59,7 +59,8 @@ def test_a_transformer_encoder_runs_on_attention_and_layer_norm(encoder, label, 
     for length in (9, 2, 5) if dynamo and label == "numpy" else (5,):
         check_against_onnxruntime(model, path, sentences(3, length))
     found = operations_of(model)
-    assert (found["Attention"], found["LayerNorm"], found["erf"]) == (2, 4, 2)
+    gelus = found["normal_tail" if label == "cpu" else "erf"]
+    assert (found["Attention"], found["LayerNorm"], gelus) == (2, 4, 2)
     assert not found.keys() & {"Softmax", "sqrt", "divide"}
 
 

@@ -36,12 +36,11 @@ def test_gradients_pass_through_the_first_and_the_last_memory(kind):
     check(module_case(module, x, (*first,) if kind is nn.LSTM else first[0]), open_backend("cpu"))
 
 
-# A depthwise convolution of ours needs no packing, forward or back.
-@pytest.mark.parametrize(("name", "more"), [("cnn", 0), ("resnet", 0), ("unet", 0), ("separable", 2)])
-def test_a_step_launches_what_the_same_network_in_our_layers_does(name, more):
+@pytest.mark.parametrize("name", ["cnn", "resnet", "unet", "separable"])
+def test_a_step_launches_what_the_same_network_in_our_layers_does(name):
     *steps, x = twins.steps(name, open_backend("cpu"))
     imported, native = (
         collections.Counter("generated" if "generated" in launch.file else launch.file for launch in launches)
         for launches in (twins.launches(step, x) for step in steps)
     )
-    assert imported == native + collections.Counter({"products/pack.cl": more})
+    assert imported == native

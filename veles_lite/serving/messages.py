@@ -13,8 +13,8 @@ Headers = dict[bytes, bytes]
 """By their names in lower case."""
 
 # These cross with every request, and plain tuples are pickled five times as fast as named ones.
-Question = tuple[Literal["infer", "predict"], Headers, bytes]
-"""The route, the headers and the body."""
+Question = tuple[str, Headers, bytes]
+"""The route ("infer" or "predict"), the headers and the body."""
 Answer = tuple[int, bytes, bytes]
 """The status, the lines of its headers, and the body."""
 

@@ -83,9 +83,9 @@ class Routes:
 
     def handle(self, request: Request) -> None:
         self._require_ready(request.model)
-        body, route = bytes(request.body), "infer" if request.route == "infer" else "predict"
+        body = bytes(request.body)
         request.body.clear()
-        self._models[request.model].ask(request, (route, request.headers, body))  # type: ignore[arg-type]
+        self._models[request.model].ask(request, (request.route, request.headers, body))
 
     def end(self, request: Request) -> None:
         name = request.model

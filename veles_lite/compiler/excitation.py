@@ -12,7 +12,7 @@ from veles_lite.compiler.graph import Graph
 from veles_lite.compiler.products.geometry import Correlation
 from veles_lite.kernels.free_sizes import Markers, is_free
 from veles_lite.ops.convolution import Conv
-from veles_lite.ops.elementwise import Elementwise
+from veles_lite.ops.elementwise import operands_of
 from veles_lite.ops.graph import Node, Value, emit
 from veles_lite.ops.leaves import Constant
 from veles_lite.ops.narrow import IntegerConv
@@ -54,7 +54,7 @@ def excite_weights(graph: Graph, constants: Constants, free: Markers) -> Graph:
 
 
 def _images_and_scales(product: Value) -> tuple[Value, Value] | None:
-    if not (isinstance(product.node.op, Elementwise) and product.node.op.name == "multiply"):
+    if not operands_of(product, "multiply"):
         return None
     one_pixel = (product.shape[0], *(1 for _ in product.shape[1:-1]), product.shape[-1])
     for images, repeated in (product.node.inputs, product.node.inputs[::-1]):

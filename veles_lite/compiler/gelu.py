@@ -12,7 +12,7 @@ import numpy as np
 
 from veles_lite.array import Values
 from veles_lite.compiler.graph import Graph
-from veles_lite.ops.elementwise import Elementwise
+from veles_lite.ops.elementwise import Elementwise, operands_of
 from veles_lite.ops.graph import FLOAT, Node, Value, emit
 from veles_lite.ops.leaves import number_of
 from veles_lite.ops.views import Named
@@ -84,5 +84,4 @@ def _beside(value: Value | None, name: str, number: float) -> Value | None:
 
 
 def _inputs(value: Value | None, name: str) -> Sequence[Value]:
-    is_such = value is not None and isinstance(value.node.op, Elementwise) and value.node.op.name == name
-    return value.node.inputs if value is not None and is_such else ()
+    return () if value is None else operands_of(value, name)

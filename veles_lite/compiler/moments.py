@@ -16,7 +16,7 @@ from veles_lite.compiler.fusion import SMALL_BYTES
 from veles_lite.compiler.graph import Graph, copied, unshaped
 from veles_lite.compiler.sealing import is_sealed
 from veles_lite.ops.convolution import Conv
-from veles_lite.ops.elementwise import Elementwise
+from veles_lite.ops.elementwise import operands_of
 from veles_lite.ops.graph import FLOAT, Node, Value
 from veles_lite.ops.leaves import Constant, Load
 from veles_lite.ops.reductions import Reduce
@@ -65,9 +65,10 @@ def _summed_deviations(node: Node) -> tuple[Value, Value, bool] | None:
     if type(node.op) is not Reduce or node.op.kind != "sum" or node.scope.on_host:
         return None
     (terms,) = node.inputs
-    is_squared = _is(terms, "multiply") and terms.node.inputs[0] is terms.node.inputs[1]
+    factors = operands_of(terms, "multiply")
+    is_squared = bool(factors) and factors[0] is factors[1]
     deviations = terms.node.inputs[0] if is_squared else terms
-    if not _is(deviations, "subtract") or node.op.axes != (*range(terms.ndim - 1),):
+    if not operands_of(deviations, "subtract") or node.op.axes != (*range(terms.ndim - 1),):
         return None
     x, centre = unshaped(deviations.node.inputs[0]), _per_channel(deviations.node.inputs[1])
     return (x, centre, is_squared) if centre is not None and x.shape[-1:] == terms.shape[-1:] else None
@@ -76,7 +77,7 @@ def _summed_deviations(node: Node) -> tuple[Value, Value, bool] | None:
 def _is_an_epilogues(x: Value, graph: Graph) -> bool:
     """Whether it is a large result of a convolution, with at most a bias added."""
     product = x.node
-    if _is(x, "add"):
+    if operands_of(x, "add"):
         sums, bias = x.node.inputs[0], _per_channel(x.node.inputs[1])
         if bias is None or not isinstance(unshaped(bias).node.op, Load) or len(graph.users[sums]) > 1:
             return False
@@ -86,10 +87,6 @@ def _is_an_epilogues(x: Value, graph: Graph) -> bool:
     scopes = product.scope, x.node.scope
     is_apart = any(scope.on_host or is_sealed(scope) for scope in scopes) or scopes[0].region != scopes[1].region
     return not is_apart and x.dtype == FLOAT and 4 * x.size >= SMALL_BYTES and x.shape[-1] > 1
-
-
-def _is(value: Value, name: str) -> bool:
-    return isinstance(value.node.op, Elementwise) and value.node.op.name == name
 
 
 def _per_channel(value: Value) -> Value | None:

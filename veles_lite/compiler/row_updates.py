@@ -17,7 +17,7 @@ from veles_lite.compiler.graph import Graph, copied
 from veles_lite.compiler.sealing import LEAST_MOMENT, is_sealed
 from veles_lite.ops.assembly import concatenate
 from veles_lite.ops.creation import arange
-from veles_lite.ops.elementwise import Elementwise, Foreign, where
+from veles_lite.ops.elementwise import Elementwise, Foreign, operands_of, where
 from veles_lite.ops.gathering import Gather, ScatterAdd
 from veles_lite.ops.graph import Node, Value, emit, scoped
 from veles_lite.ops.leaves import Load, Store, number_of, scalar
@@ -71,7 +71,7 @@ def _scatters(table: Value) -> list[Node]:
         if value in seen or node.scope.on_host or node.scope.region != table.node.scope.region:
             return []
         seen.add(value)
-        if _is(value, "add"):
+        if operands_of(value, "add"):
             waiting += node.inputs[::-1]
         elif isinstance(node.op, ScatterAdd) and not (node.op.along or node.op.axis) and value.dtype.kind == "f":
             found.append(node)
@@ -211,11 +211,11 @@ def _without_zeros(node: Node, inputs: Sequence[Value]) -> Value | None:
         case (Elementwise("multiply"), [x, factor], [0, _]) | (Elementwise("multiply"), [factor, x], [_, 0]):
             return x if _is_uniform(factor) else None
         case Elementwise("divide"), [x, divisor], [0, _] if is_sealed(node.scope):
-            terms = divisor.node.inputs if _is(divisor, "add") else [divisor]
+            terms = divisor.node.inputs if operands_of(divisor, "add") else [divisor]
             return x if any(_is_uniform(term) and number_of(term) != 0 for term in terms) else None
         case Elementwise("where"), [is_tiny, _, moment], [_, 0, _] if is_sealed(node.scope):
             # The step that stored the moment has flushed it.
-            flushes = _is(is_tiny, "less") and number_of(is_tiny.node.inputs[1]) == LEAST_MOMENT
+            flushes = operands_of(is_tiny, "less") and number_of(is_tiny.node.inputs[1]) == LEAST_MOMENT
             return moment if flushes and isinstance(moment.node.op, Load) else None
     return None
 
@@ -226,7 +226,3 @@ def _filled(number: float, like: Value) -> Value:
 
 def _is_uniform(x: Value) -> bool:
     return isinstance(x.node.op, Broadcast) and x.node.inputs[0].size == 1
-
-
-def _is(x: Value, name: str) -> bool:
-    return isinstance(x.node.op, Elementwise) and x.node.op.name == name

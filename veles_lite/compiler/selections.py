@@ -12,7 +12,7 @@ from veles_lite.compiler.layouts import Layout, path_to
 from veles_lite.devices.device import Target
 from veles_lite.kernels.free_sizes import is_free
 from veles_lite.kernels.launch import floor_power_of_two
-from veles_lite.ops.elementwise import Elementwise
+from veles_lite.ops.elementwise import operands_of
 from veles_lite.ops.graph import INT, Node, Operation, Value, emit
 from veles_lite.ops.leaves import Iota, number_of
 from veles_lite.ops.reductions import Reduce
@@ -75,9 +75,9 @@ def _sorted_head(taken: Slice, places: Value) -> Sequence[Value] | None:
 
 def _first_extreme(candidates: Value) -> Sequence[Value] | None:
     """If their least is `where((x == max(x)) | (x != x), places, last place)`, as `argmax` writes it."""
-    if not (chosen := _operands(candidates, "where")) or not (tests := _operands(chosen[0], "bitwise_or")):
+    if not (chosen := operands_of(candidates, "where")) or not (tests := operands_of(chosen[0], "bitwise_or")):
         return None
-    if not (equal := _operands(tests[0], "equal")) or not (unequal := _operands(tests[1], "not_equal")):
+    if not (equal := operands_of(tests[0], "equal")) or not (unequal := operands_of(tests[1], "not_equal")):
         return None
     (x, repeated), (_, places, otherwise), length = equal, chosen, candidates.shape[-1]
     rows, (extreme, extreme_path), (counted, counted_path) = x.size // length, path_to(repeated), path_to(places)
@@ -95,8 +95,3 @@ def _first_extreme(candidates: Value) -> Sequence[Value] | None:
     if not (is_argmax and is_in_memory and length >= _SHORTEST_ROW and x.dtype.itemsize >= 4):
         return None
     return [emit(FirstExtreme(kinds == ["max"]), [x], (*x.shape[:-1], 1), INT)]
-
-
-def _operands(value: Value, name: str) -> Sequence[Value]:
-    op = value.node.op
-    return value.node.inputs if isinstance(op, Elementwise) and op.name == name else ()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from veles_lite.ops.elementwise import Elementwise
+from veles_lite.ops.elementwise import Elementwise, operands_of
 from veles_lite.ops.graph import Value
 from veles_lite.ops.leaves import Constant, Iota, Scalar
 from veles_lite.ops.steps import Steps
@@ -66,16 +66,14 @@ def _by_its_operation(x: Value, bounds: Callable[[Value], Bounds]) -> Bounds | N
 
 def _divisor_of_a_remainder(x: Value) -> Value | None:
     """b, if x is a - a // b * b."""
-    match _operands(x, "subtract"):
+    match operands_of(x, "subtract"):
         case a, product:
-            match _operands(product, "multiply"):
-                case quotient, b if [*map(_unspread, _operands(quotient, "floor_divide"))] == [*map(_unspread, (a, b))]:
-                    return b
+            match operands_of(product, "multiply"):
+                case quotient, b:
+                    divided = operands_of(quotient, "floor_divide")
+                    if [*map(_unspread, divided)] == [*map(_unspread, (a, b))]:
+                        return b
     return None
-
-
-def _operands(x: Value, name: str) -> Sequence[Value]:
-    return x.node.inputs if isinstance(x.node.op, Elementwise) and x.node.op.name == name else ()
 
 
 def _unspread(x: Value) -> int:

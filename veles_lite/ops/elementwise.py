@@ -524,3 +524,8 @@ def isfinite(x: Operand) -> Value:
 
 def _constant_last(*operands: Operand) -> list[Value]:
     return sorted(promote(*operands), key=lambda x: number_of(x) is not None)
+
+
+def operands_of(x: Value, name: str) -> Sequence[Value]:
+    """Those of the elementwise operation of this name, if that has made x. Otherwise there are none."""
+    return x.node.inputs if isinstance(x.node.op, Elementwise) and x.node.op.name == name else ()

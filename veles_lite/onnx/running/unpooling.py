@@ -8,7 +8,7 @@ import numpy as np
 from veles_lite import ops
 from veles_lite.array import Shape
 from veles_lite.onnx.running.tensors import Tensor, compact, is_constant, reshaped
-from veles_lite.ops.elementwise import Elementwise
+from veles_lite.ops.elementwise import operands_of
 from veles_lite.ops.graph import Value
 from veles_lite.ops.leaves import Constant, Scalar
 from veles_lite.ops.pending import channels_first, channels_last
@@ -70,5 +70,4 @@ def _are_indices(x: Tensor) -> bool:
 
 
 def _operands(y: Value, name: str) -> tuple[Value, ...]:
-    node = unviewed(y, Reshape).node
-    return node.inputs if isinstance(node.op, Elementwise) and node.op.name == name else (y, y)
+    return (*operands_of(unviewed(y, Reshape), name),) or (y, y)
